@@ -1,0 +1,1 @@
+"""The snapshot cache, and the pins that tie a run to it."""

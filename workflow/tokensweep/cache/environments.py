@@ -1,0 +1,59 @@
+"""Python environments for the compute nodes, built on the login node whatever its architecture."""
+
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokensweep.errors import Fault
+from tokensweep.redaction import redact
+
+_INSTALL_TIMEOUT_S = 3600
+
+
+class Interpreter(NamedTuple):
+    path: str
+    version: str
+    architecture: str
+
+    @property
+    def foreign(self) -> bool:
+        return self.architecture != platform.machine()
+
+
+def interpreter_of(site: dict[str, Any]) -> Interpreter:
+    architecture = site.get("architecture") or platform.machine()
+    if python := site.get("python"):
+        return Interpreter(python["path"], ".".join(python["version"].split(".")[:2]), architecture)
+    return Interpreter(str(Path(sys.executable).resolve()), "{}.{}".format(*sys.version_info), architecture)
+
+
+def site_packages(folder: Path, interpreter: Interpreter) -> Path:
+    return folder / "lib" / f"python{interpreter.version}" / "site-packages"
+
+
+def build_environment(folder: Path, interpreter: Interpreter, install: Sequence[str]) -> None:
+    """A virtual environment laid out by hand (PEP 405), since its Python may not run on this machine.
+
+    It survives being renamed, and has no console scripts: run `bin/python -m ...`.
+    """
+    from uv import find_uv_bin
+
+    (folder / "bin").mkdir()
+    (folder / "bin" / "python").symlink_to(interpreter.path)
+    (folder / "pyvenv.cfg").write_text(
+        f"home = {Path(interpreter.path).parent}\ninclude-system-site-packages = false\n"
+    )
+    argv = [find_uv_bin(), "pip", "install", "--quiet", "--no-config", "--python", sys.executable]
+    argv += ["--target", str(site_packages(folder, interpreter)), "--python-version", interpreter.version]
+    if interpreter.foreign:
+        argv += ["--python-platform", f"{interpreter.architecture}-manylinux_2_31"]
+    if interpreter.version == "{}.{}".format(*sys.version_info):
+        argv.append("--compile-bytecode")
+    done = subprocess.run(
+        [*argv, *install], capture_output=True, text=True, timeout=_INSTALL_TIMEOUT_S, check=False
+    )
+    if done.returncode:
+        raise Fault("install_failed", f"Could not build a Python environment:\n{redact(done.stderr[-1500:])}")

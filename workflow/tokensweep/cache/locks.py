@@ -1,0 +1,52 @@
+"""Kernel file locks, which end with their holder. Each has a note beside it that names the holder."""
+
+import contextlib
+import getpass
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tokensweep.files import write_text
+
+
+def _note(path: Path) -> Path:
+    return path.with_name(f"{path.name}.holder")
+
+
+def holder(path: Path) -> str:
+    with contextlib.suppress(OSError):
+        return _note(path).read_text()
+    return "another process"
+
+
+@contextlib.contextmanager
+def try_lock(path: Path, timeout_s: float = 0) -> Iterator[bool]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout_s)
+    except Timeout:
+        yield False
+        return
+    try:
+        job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
+        write_text(_note(path), f"{getpass.getuser()} on {socket.gethostname()}, process {os.getpid()}{job}")
+        yield True
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def held(path: Path) -> Iterator[None]:
+    """Waits for as long as the holder lives: an import or a download may take an hour."""
+    timeout_s = 2
+    while True:
+        with try_lock(path, timeout_s) as locked:
+            if locked:
+                yield
+                return
+        print(f"Waiting for {path}, held by {holder(path)}", file=sys.stderr, flush=True)
+        timeout_s = 120

@@ -1,0 +1,1 @@
+"""The `tokensweep` command: a module per subcommand."""

@@ -1,0 +1,58 @@
+"""Exits 0 on success, 1 on a bad result and 2 on bad input.
+
+A subcommand is a module with `configure(parser)` and `run(arguments) -> int`. Only the chosen one is imported.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tokensweep.errors import Fault, InputError
+
+COMMANDS = {
+    "init": "Make a working folder in which `snakemake` runs",
+    "plan": "Show the boots, points, commands and GPU-hours of recipes",
+    "doctor": "Check a site before any GPU is booked",
+    "status": "Show what is done, running and failed, and why",
+    "cancel": "Stop a run's Slurm jobs, and confirm it",
+    "cache": "List or prune the snapshot cache",
+    "bench": "Measure one point against a running server",
+    "simulate": "Run the simulated server",
+    "power": "Compute energy from a recorded power log",
+    "compare": "Judge a run against a baseline",
+    "report": "Write a run's summary and report again",
+    "verify": "Check a run against its receipt",
+    "import": "Convert srt-slurm recipes, or InferenceX and vLLM results",
+    "export": "Write a run as InferenceX aggregates",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="tokensweep",
+        description="Benchmarks LLM inference servers. A sweep itself is run by `snakemake`.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", title="commands")
+    for name, purpose in COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=f"{purpose}.")
+        if words[:1] == [name]:
+            module = import_module(f"tokensweep.cli.{name.replace('import', 'import_')}")
+            module.configure(command)
+            command.set_defaults(handler=module.run)
+    arguments = parser.parse_args(words)
+    try:
+        return int(arguments.handler(arguments))
+    except (InputError, Fault) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

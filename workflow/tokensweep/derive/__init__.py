@@ -1,0 +1,1 @@
+"""From evidence to `point.json`, `eval.json` and `power.json`."""

@@ -1,0 +1,79 @@
+"""The `measure`, `evaluate` and `power` rules. A bad result is written, never raised."""
+
+import contextlib
+
+from tokensweep.derive.standing import NOT_ITS_FAULT, Ledger, Standing
+from tokensweep.errors import Fault, InputError
+from tokensweep.files import read_json, write_json
+from tokensweep.kinds import kind
+from tokensweep.results.evaluation import EvalResult
+from tokensweep.results.outcome import Outcome
+from tokensweep.results.point import PointResult
+from tokensweep.results.power import PowerResult
+from tokensweep.run.layout import Run
+from tokensweep.run.plan import Plan, Point
+from tokensweep.source import code_digest
+
+
+def outcome_of(plan: Plan, point: Point, standing: Standing) -> Outcome:
+    result: Outcome = EvalResult() if point.is_eval else PointResult()
+    shown = standing.completed or (standing.attempts[-1] if standing.attempts else None)
+    if point.unsupported:
+        result.status, result.reasons, result.message = "unsupported", ["unsupported"], point.unsupported
+    elif standing.completed:
+        try:
+            result = kind(point.kind).derive(point, plan.servers[point.server], standing.completed.folder)
+        except Fault as fault:
+            result.reasons, result.message = [fault.reason], fault.message
+        except (OSError, ValueError, InputError) as error:
+            result.reasons = ["evidence_unreadable"]
+            result.message = (
+                f"{standing.completed.folder}: {error}. Delete the point's folder to measure it again."
+            )
+        result.valid = not result.reasons
+        result.status = "valid" if result.valid else "invalid"
+    else:
+        result.status = "missing" if standing.reason in NOT_ITS_FAULT else "failed"
+        result.reasons, result.message = [str(standing.reason)], standing.message
+    if shown and shown.record:
+        result.evidence, result.provenance = f"raw/{shown.folder.name}", shown.record.provenance
+    result.fingerprint = point.fingerprint
+    result.attempts = len(standing.attempts)
+    result.stamp = standing.stamp(point, code_digest())
+    return result
+
+
+def power_of(run: Run, plan: Plan, point: Point, result: PointResult) -> PowerResult:
+    from tokensweep.power.point import derive_power  # NumPy, which `measure` of a missing point never needs.
+
+    evidence = run.folder / point.folder / result.evidence if result.evidence and result.window else None
+    power = derive_power(point, plan.servers[point.server], result, evidence)
+    power.stamp = result.stamp
+    return power
+
+
+def write_outcome(run: Run, plan: Plan, point: Point) -> None:
+    write_json(run.result_file(point), outcome_of(plan, point, Ledger(run).standing(point)))
+
+
+def write_power(run: Run, plan: Plan, point: Point) -> None:
+    write_json(
+        run.power_file(point), power_of(run, plan, point, read_json(run.result_file(point), PointResult))
+    )
+
+
+def refresh(run: Run, plan: Plan) -> None:
+    """Derives whatever is absent or stale, so that an old file is never reported as new."""
+    ledger = Ledger(run)
+    for point in plan.points:
+        standing = ledger.standing(point)
+        stamp, current = standing.stamp(point, code_digest()), set()
+        with contextlib.suppress(FileNotFoundError, InputError):
+            if read_json(run.result_file(point), Outcome).stamp == stamp:
+                current.add("result")
+            if read_json(run.power_file(point), PowerResult).stamp == stamp:
+                current.add("power")
+        if "result" not in current:
+            write_json(run.result_file(point), outcome_of(plan, point, standing))
+        if "power" not in current and not point.is_eval:
+            write_power(run, plan, point)

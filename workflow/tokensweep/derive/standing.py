@@ -1,0 +1,58 @@
+"""Where a point stands, from the records alone."""
+
+from typing import NamedTuple
+
+from tokensweep.files import fingerprint
+from tokensweep.run.evidence import Attempt, attempts, completed
+from tokensweep.run.jobs import Failure, jobs_of
+from tokensweep.run.layout import Run
+from tokensweep.run.plan import Point
+
+# These ended the allocation, and say nothing against the point.
+NOT_ITS_FAULT = frozenset({"interrupted", "time_limit", "not_measured"})
+
+
+class Standing(NamedTuple):
+    attempts: list[Attempt]
+    completed: Attempt | None
+    # Of a point that is not completed: the latest cause.
+    reason: str | None = None
+    message: str | None = None
+
+    @property
+    def failures(self) -> int:
+        return sum(
+            bool(a.record and not a.record.completed and a.record.reason not in NOT_ITS_FAULT)
+            for a in self.attempts
+        )
+
+    def stamp(self, point: Point, code: str) -> str:
+        seen = [(a.folder.name, a.record and a.record.provenance.ended_s) for a in self.attempts]
+        return fingerprint([point, code, seen, self.reason, self.message])
+
+
+class Ledger:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._failures: dict[str, Failure] | None = None
+
+    def _failure(self, point: Point) -> Failure | None:
+        if self._failures is None:
+            failures = [failure for job in jobs_of(self.run) for failure in job.journal().failures]
+            failures.sort(key=lambda failure: failure.at_s)
+            self._failures = {key: failure for failure in failures for key in failure.points}
+        return self._failures.get(point.key)
+
+    def standing(self, point: Point) -> Standing:
+        found = attempts(self.run.raw(point), point.fingerprint)
+        if done := completed(found):
+            return Standing(found, done)
+        record = found[-1].record if found else None
+        failure = self._failure(point)
+        if failure and (not record or failure.at_s > record.provenance.ended_s):
+            return Standing(found, None, failure.reason, failure.message)
+        if record:
+            return Standing(found, None, record.reason, record.message)
+        if found:
+            return Standing(found, None, "interrupted", "The capture began and has not finished.")
+        return Standing(found, None, "not_measured", "The sweep has not reached this point.")

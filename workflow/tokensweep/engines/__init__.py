@@ -1,0 +1,1 @@
+"""From a server's spec to the exact processes that serve it."""

@@ -1,0 +1,88 @@
+"""The owner's end of a guarded process."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+_KILL_PATIENCE_S = 65
+
+
+class Supervised:
+    """A process tree that ends with `stop`, or with its owner. Output goes to `log`, less any secrets.
+
+    `env` is laid over the inherited environment, and None removes a variable. `via` is a launcher such as
+    `srun`. `cleanup` runs after the tree has ended, on every path. `exit_file` gets the time at which the
+    command ended by itself.
+    """
+
+    def __init__(
+        self,
+        argv: Sequence[str],
+        log: Path,
+        *,
+        env: Mapping[str, str | None] | None = None,
+        cwd: Path | None = None,
+        via: Sequence[str] = (),
+        cleanup: Sequence[str] = (),
+        secrets: Sequence[str] = (),
+        grace_s: float = 10,
+        exit_file: Path | None = None,
+    ) -> None:
+        self.log = log
+        self._grace_s = grace_s
+        log.parent.mkdir(parents=True, exist_ok=True)
+        self._lifeline, theirs = socket.socketpair()
+        with log.open("ab") as output, theirs:
+            # A session of its own, so that a signal to the owner's group leaves the guard to clean up.
+            self._guard = subprocess.Popen(
+                [*via, sys.executable, "-m", "tokensweep.process.guard"],
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.pid = self._guard.pid
+        order = {
+            "argv": list(argv),
+            "env": dict(env or {}),
+            "cwd": os.fspath(cwd or Path.cwd()),
+            "cleanup": list(cleanup),
+            "secrets": list(secrets),
+            "grace_s": grace_s,
+            "exit_file": exit_file and os.fspath(exit_file),
+        }
+        with contextlib.suppress(OSError):  # A launcher that failed at once shows in `poll` and the log.
+            self._lifeline.sendall(json.dumps(order).encode() + b"\n")
+
+    def poll(self) -> int | None:
+        """The exit code once the tree has ended; 128 + N for signal N."""
+        return self._guard.poll()
+
+    def wait(self, timeout_s: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._guard.wait(timeout_s)
+        return self._guard.returncode
+
+    def ask_to_stop(self) -> None:
+        # Not `close` alone: a forked child of the owner may hold a copy of the descriptor.
+        with contextlib.suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+        self._lifeline.close()
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        if self.wait(self._grace_s + _KILL_PATIENCE_S) is None:
+            self._guard.kill()
+            self._guard.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

@@ -1,0 +1,1 @@
+"""What a run stores before it has results: the frozen plan, jobs and raw evidence."""

@@ -1,0 +1,42 @@
+"""Which code this is."""
+
+import hashlib
+import json
+import os
+import subprocess
+from functools import cache
+from pathlib import Path
+
+from tokensweep.run.plan import Source
+
+PACKAGE = Path(__file__).parent
+# A wheel carries the workflow inside the package; a checkout has it at its root.
+WORKFLOW = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parents[1]
+
+
+@cache
+def code_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        argv = ["git", "--no-optional-locks", "-C", os.fspath(WORKFLOW), *arguments]
+        return subprocess.run(argv, capture_output=True, text=True, check=True, timeout=30).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def source() -> Source:
+    from importlib.metadata import distribution
+
+    installed = distribution("tokensweep")
+    if (WORKFLOW / ".git").exists():
+        revision, modified = _git("rev-parse", "HEAD"), _git("status", "--porcelain", "-uno") != ""
+    else:
+        origin = json.loads(installed.read_text("direct_url.json") or "{}")
+        revision, modified = origin.get("vcs_info", {}).get("commit_id"), False
+    return Source(version=installed.version, digest=code_digest(), revision=revision, modified=modified)

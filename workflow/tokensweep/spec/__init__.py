@@ -1,0 +1,1 @@
+"""What users write: recipes, sites and the run's settings."""

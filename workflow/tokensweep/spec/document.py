@@ -1,0 +1,163 @@
+"""YAML as people type it, remembering where each key was written.
+
+Scalars follow YAML 1.2, not PyYAML's 1.1: `off` and `8:30` are text, and `1e3` is a number.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokensweep.errors import InputError
+
+MAX_BYTES = 4 << 20
+MAX_VALUES = 200_000
+MAX_DEPTH = 40
+
+_Loader = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?(0|[1-9](_?\d){0,40})")
+_FLOAT = re.compile(r"[-+]?(\d+\.\d*|\.\d+|\d+(?=[eE]))([eE][-+]?\d{1,2})?")
+
+
+class Section(dict[str, Any]):
+    """A mapping with the `file:line` of each key."""
+
+    def __init__(self) -> None:
+        self.origins: dict[str, str] = {}
+
+
+class Written(str):
+    """Text with the folder of its file, against which a relative path is read."""
+
+    folder: Path
+
+
+class Decimal(float):
+    """A number with its spelling, for the fields where `1.10` or `12e34` is really text."""
+
+    text: str
+
+
+def read_yaml(path: Path) -> Section:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB. Is this the right file?")
+        document = _Builder(path).document(yaml.parse(path.read_bytes(), _Loader))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}:{line}: not valid YAML: {error.problem} {error.context or ''}. "
+            "Check the quotes, and indent with spaces."
+        ) from None
+    except yaml.YAMLError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    if document is None:
+        raise InputError(f"{path}: the file is empty. See docs/recipes.md for an example.")
+    if not isinstance(document, Section):
+        raise InputError(f"{path}: expected `key: value` lines at the top level.")
+    return document
+
+
+class _Builder:
+    """Builds from parser events, so that the limits hold before anything recurses or expands."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = str(path)
+        self.folder = path.parent
+        self.anchors: dict[str, tuple[Any, int]] = {}
+        self.values = 0
+
+    def document(self, events: Any) -> Any:
+        self.events = events
+        documents = [self.value(next(events), 0) for e in events if isinstance(e, yaml.DocumentStartEvent)]
+        documents = [document for document in documents if document is not None]
+        if len(documents) > 1:
+            raise InputError(f"{self.path}: holds several YAML documents. Give each a file of its own.")
+        return documents[0] if documents else None
+
+    def refuse(self, event: Any, problem: str) -> InputError:
+        return InputError(f"{self.path}:{event.start_mark.line + 1}: {problem}")
+
+    def value(self, event: Any, depth: int) -> Any:
+        before = self.values
+        self.values += 1
+        if before > MAX_VALUES:
+            raise self.refuse(event, f"expands to over {MAX_VALUES:,} values. Use fewer aliases.")
+        if depth > MAX_DEPTH:
+            raise self.refuse(event, f"nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if isinstance(event, yaml.ScalarEvent):
+            value = self.scalar(event)
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self.mapping(depth + 1)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
+                value.append(self.value(item, depth + 1))
+        elif event.anchor in self.anchors:
+            value, size = self.anchors[event.anchor]
+            self.values += size
+            return value
+        else:
+            raise self.refuse(event, f"*{event.anchor} names no finished anchor. Quote it if it is text.")
+        if event.anchor:
+            self.anchors[event.anchor] = (value, self.values - before)
+        return value
+
+    def scalar(self, event: Any) -> Any:
+        text = event.value
+        if event.implicit[0]:
+            if text.lower() in _WORDS:
+                return _WORDS[text.lower()]
+            if _INTEGER.fullmatch(text):
+                return int(text)
+            if _FLOAT.fullmatch(text):
+                number = Decimal(text)
+                number.text = text
+                return number
+        written = Written(text)
+        written.folder = self.folder
+        return written
+
+    def mapping(self, depth: int) -> Section:
+        section = Section()
+        inherited: list[Any] = []
+        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self.refuse(event, 'a key must be text. Put an expression in quotes: "{{ ... }}".')
+            key, value = event.value, self.value(next(self.events), depth)
+            if key == "<<":
+                inherited += value if isinstance(value, list) else [value]
+                if not all(isinstance(parent, Section) for parent in inherited):
+                    raise self.refuse(event, "`<<` takes a mapping, or a list of them.")
+                continue
+            if key in section:
+                raise self.refuse(event, f"{key}: duplicate key, first at {section.origins[key]}. Keep one.")
+            section[key] = value
+            section.origins[key] = f"{self.name}:{event.start_mark.line + 1}"
+        for parent in inherited:
+            for key in [key for key in parent if key not in section]:
+                section[key], section.origins[key] = parent[key], parent.origins[key]
+        return section
+
+
+def merge(base: dict[str, Any], patch: dict[str, Any]) -> Section:
+    """Mappings merge, lists replace, null deletes. `a_b` in the patch replaces `a-b`, as engines read them."""
+    merged = Section()
+    merged.update(base)
+    merged.origins = getattr(base, "origins", {}) | getattr(patch, "origins", {})
+    spelled = {key.lstrip("-").replace("_", "-"): key for key in base}
+    for key, value in patch.items():
+        old_key = key if key in base else spelled.get(key.lstrip("-").replace("_", "-"), key)
+        old = merged.get(old_key)
+        if value is None or old_key != key:
+            merged.pop(old_key, None)
+        if isinstance(value, dict) and isinstance(old, dict):
+            merged[key] = merge(old, value)
+        elif value is not None:
+            merged[key] = value
+    return merged

@@ -1,0 +1,117 @@
+"""The strict base model, and the field types that every spec shares."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+)
+
+from tokensweep.redaction import is_secret
+from tokensweep.spec.document import Decimal
+from tokensweep.spec.expressions import render
+
+_NAME = re.compile(r"\w[\w.+=-]{0,119}")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Strict(BaseModel):
+    """A field's `description` is its entry in the JSON schema and the reference page."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Decimal):
+        return value.text
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _number(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}")
+    # Without a context the spec is only being checked, at the smallest load.
+    return render(value, info.context or {"concurrency": 1, "rate": 1, "isl": 1, "osl": 1})
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{name[:130]!r} cannot name a results folder. Use up to 120 letters, digits and `_ . + = -`, "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def locate(value: str) -> Path:
+    """Beside the file that names it, or else in the working folder."""
+    path = Path(value).expanduser()
+    beside = getattr(value, "folder", Path()) / path
+    return (path if path.exists() and not beside.exists() else beside).absolute()
+
+
+def _existing_path(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    path = locate(value)
+    if not path.exists():
+        raise ValueError(f"{path} does not exist. A relative path starts at the file that names it")
+    return str(path)
+
+
+def plain(value: Any) -> Any:
+    """Without the reader's subclasses, and with `1e3` as 1000."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, Decimal):
+        return int(value) if value.is_integer() and "e" in value.text.lower() else float(value)
+    return str(value) if isinstance(value, str) else value
+
+
+def refuse_secrets(mapping: dict[str, Any]) -> dict[str, Any]:
+    for name, value in mapping.items():
+        if is_secret(name) and isinstance(value, str) and not value.isdigit() and len(value) > 5:
+            raise ValueError(
+                f"{name} is a secret, and would be stored with the results. Export it in the environment "
+                "instead; a container gets the variables named in `server.secrets`"
+            )
+    return mapping
+
+
+def _variable_names(env: dict[str, str]) -> dict[str, str]:
+    for name in env:
+        if not _VARIABLE.fullmatch(name):
+            raise ValueError(f"{name!r} cannot name an environment variable. Use letters, digits and `_`")
+    return refuse_secrets(env)
+
+
+def _or_expression(kind: str) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [{"type": kind}, {"type": "string", "pattern": r"\{\{.*\}\}"}]})
+
+
+Text = Annotated[str, BeforeValidator(_as_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Name = Annotated[str, BeforeValidator(_as_text), AfterValidator(check_name)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number), _or_expression("integer")]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_number), _or_expression("integer")]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number), _or_expression("number")]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+LocalPath = Annotated[str, BeforeValidator(_existing_path)]
+Settings = Annotated[dict[str, Any], BeforeValidator(plain), AfterValidator(refuse_secrets)]
+Environment = Annotated[dict[str, Text], AfterValidator(_variable_names)]

@@ -1,0 +1,59 @@
+"""A site: facts about a machine or cluster, and nothing about a model."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tokensweep.spec.fields import Count, Environment, Positive, Strict, Text
+from tokensweep.spec.power import PowerSource
+
+
+class Slurm(Strict):
+    partition: Text = Field(description="The GPU partition.")
+    account: Text | None = Field(None, description="The account to charge. Default: Slurm's.")
+    qos: Text | None = Field(None, description="Quality of service.")
+    constraint: Text | None = Field(None, description="Node features, as for `sbatch --constraint`.")
+    exclude: list[Text] = Field([], description="Nodes never to use.")
+    gres: Text = Field("gpu", description="The GPU resource without its count, such as `gpu:h100`.")
+    exclusive: bool = Field(True, description="Book whole nodes, so that no neighbour disturbs a point.")
+    cpus_per_gpu: Count = Field(8, description="Cores to book per GPU.")
+    memory_gb_per_gpu: Count | None = Field(
+        None, description="Memory to book per GPU. Default: all of an exclusive node, else Slurm's default."
+    )
+    max_minutes: Count | None = Field(None, description="The partition's limit. Longer boots are split.")
+    minutes: Count | None = Field(None, description="Every job's time limit, in place of the derived one.")
+    max_nodes: Count | None = Field(None, description="The most nodes that a run uses at once.")
+    prepare_partition: Text | None = Field(
+        None, description="A CPU partition for heavy preparation. Default: the login node."
+    )
+
+
+class Python(Strict):
+    path: Text = Field(description="A Python on the compute nodes.")
+    version: Text = Field(description="Its version, such as `3.12`.")
+
+
+class Site(Strict):
+    gpu: Text | None = Field(None, description="The GPU model, such as `h100`. Part of a point's identity.")
+    gpus_per_node: Count = Field(8, description="GPUs in one node.")
+    vendor: Literal["nvidia", "amd"] = Field("nvidia", description="Who makes the GPUs.")
+    architecture: Literal["x86_64", "aarch64"] | None = Field(
+        None, description="Of the compute nodes. Default: that of the login node."
+    )
+    python: Python | None = Field(None, description="Needed when the login node has another architecture.")
+    cache: Text | None = Field(
+        None, description="The shared snapshot cache. Default: `$TOKENSWEEP_CACHE`, or `~/.cache/tokensweep`."
+    )
+    container: Literal["pyxis", "apptainer", "docker", "podman"] = Field(
+        "docker", description="What runs a recipe's `image`."
+    )
+    mounts: list[Text] = Field([], description="More folders for containers: `/path` or `/host:/inside`.")
+    env: Environment = Field({}, description="Environment for every server, such as NCCL's settings.")
+    interface: Text | None = Field(
+        None, description="The network interface between nodes. Default: the address that Slurm has."
+    )
+    models: dict[str, Text | None] = Field({}, description="Folders or hub ids for recipes' model aliases.")
+    images: dict[str, Text | None] = Field({}, description="Images for recipes' image aliases.")
+    power: PowerSource = Field(default_factory=PowerSource, description="Where power readings come from.")
+    gpu_hour_usd: Positive | None = Field(None, description="For the cost per million tokens.")
+    slurm: Slurm | None = Field(None, description="Absent for a single machine.")
