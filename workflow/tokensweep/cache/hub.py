@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from tokensweep.errors import Fault
 from tokensweep.redaction import redact
@@ -64,7 +65,7 @@ def download(repo: str, commit: str, repo_type: str, patterns: Sequence[str], fo
     from huggingface_hub import HfApi, snapshot_download
 
     with _explained(repo, commit):
-        info = HfApi().repo_info(
+        info: Any = HfApi().repo_info(
             repo, revision=commit, repo_type=repo_type, files_metadata=True, timeout=_TIMEOUT_S
         )
         sizes = {file.rfilename: file.size for file in info.siblings or []}

@@ -80,8 +80,11 @@ class _Builder:
             raise InputError(f"{self.path}: holds several YAML documents. Give each a file of its own.")
         return documents[0] if documents else None
 
+    def place(self, event: Any) -> str:
+        return f"{self.name}:{event.start_mark.line + 1}"
+
     def refuse(self, event: Any, problem: str) -> InputError:
-        return InputError(f"{self.path}:{event.start_mark.line + 1}: {problem}")
+        return InputError(f"{self.place(event)}: {problem}")
 
     def value(self, event: Any, depth: int) -> Any:
         before = self.values
@@ -138,7 +141,7 @@ class _Builder:
             if key in section:
                 raise self.refuse(event, f"{key}: duplicate key, first at {section.origins[key]}. Keep one.")
             section[key] = value
-            section.origins[key] = f"{self.name}:{event.start_mark.line + 1}"
+            section.origins[key] = self.place(event)
         for parent in inherited:
             for key in [key for key in parent if key not in section]:
                 section[key], section.origins[key] = parent[key], parent.origins[key]
@@ -146,7 +149,7 @@ class _Builder:
 
 
 def merge(base: dict[str, Any], patch: dict[str, Any]) -> Section:
-    """Mappings merge, lists replace, null deletes. `a_b` in the patch replaces `a-b`, as engines read them."""
+    """Mappings merge, lists replace, null deletes. `a_b` replaces `a-b`, as engines read them."""
     merged = Section()
     merged.update(base)
     merged.origins = getattr(base, "origins", {}) | getattr(patch, "origins", {})

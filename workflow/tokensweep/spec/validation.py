@@ -41,7 +41,7 @@ def where(document: Any, location: Sequence[str | int], source: str, *, missing:
             source = getattr(document, "origins", {}).get(step, source)
         elif not (isinstance(document, list) and isinstance(step, int) and step < len(document)):
             continue
-        document = document[step]  # type: ignore[index]
+        document = document[step]
         keys.append(str(step))
     if missing:
         keys.append(str(location[-1]))
