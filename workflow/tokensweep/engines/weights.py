@@ -1,0 +1,55 @@
+"""What `@model_path@` stands for."""
+
+import re
+from pathlib import Path
+
+from tokensweep.cache.store import Store
+from tokensweep.errors import Fault
+from tokensweep.files import content_id, visible_files
+from tokensweep.run.plan import Model, Server
+
+_LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_CONVERTER_VERSION = 1
+
+
+def model_path(server: Server, store: Store) -> Path | None:
+    texts = (text for p in server.processes for text in (*p.argv, *p.env.values(), *p.files.values()))
+    if not any("@model_path@" in text for text in texts):
+        return None
+    if server.engine == "llamacpp":
+        return _gguf(server.model, store)
+    return store.snapshot(server.model.id, server.model.revision)
+
+
+def _gguf(model: Model, store: Store) -> Path:
+    precision = (model.precision or "").lower()
+    # A GGUF repository holds every quantisation, often hundreds of gigabytes of them.
+    any_case = "".join(f"[{letter}{letter.upper()}]" for letter in precision)
+    patterns = (f"*{any_case}*.gguf", "*.safetensors", "*.json", "*.jinja", "merges.txt", "README.md")
+    source = store.snapshot(model.id, model.revision, patterns)
+    if source.is_file():
+        return source
+    files = [
+        file
+        for file in visible_files(source)
+        if file.suffix == ".gguf" and "mmproj" not in file.name and not _LATER_SHARD.search(file.name)
+    ]
+    named = re.compile(rf"(^|[-._]){re.escape(precision)}[-.]" if precision else "", re.I)
+    matching = [file for file in files if named.search(file.name)]
+    if len(matching) == 1:
+        return matching[0]
+    if matching or not any(source.glob("*.safetensors")):
+        found = ", ".join(file.name for file in files) or "none"
+        raise Fault(
+            "weights_not_found",
+            f"{model.id} needs safetensors, or exactly one GGUF file for precision {precision or '(unset)'} "
+            f"(found: {found}). Set `model.precision` to the quantisation in the file's name, such as q4_k_m.",
+        )
+
+    def build(folder: Path) -> None:
+        from tokensweep.engines.conversion import convert
+
+        convert(source, folder / "model.gguf", precision or "f16")
+
+    key = [content_id(source), precision, _CONVERTER_VERSION]
+    return store.entry("gguf", f"{Path(model.id).name} {precision or 'f16'}", key, build) / "model.gguf"
