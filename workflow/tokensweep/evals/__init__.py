@@ -1,0 +1,1 @@
+"""Accuracy evals: a pinned harness asks the server through a recorder, and the score is recomputed."""

@@ -1,0 +1,29 @@
+"""`confined.py DRIVER JOB`: runs the driver's `main(job)`, which can connect to the job's `url` alone.
+
+This keeps a well-meaning task from downloading or reporting. It is no sandbox for hostile code.
+"""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+
+def main(driver: str, job_file: str) -> None:
+    job = json.loads(Path(job_file).read_text())
+    url = urlsplit(job.get("url", ""))
+
+    def confine(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("socket.connect", "socket.sendto", "socket.getaddrinfo"):
+            address = arguments if event == "socket.getaddrinfo" else arguments[1]
+            if isinstance(address, tuple) and address[:2] != (url.hostname, url.port):
+                raise PermissionError(f"an eval runs offline, and cannot reach {address[0]}")
+
+    sys.addaudithook(confine)
+    runpy.run_path(driver)["main"](job)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,90 @@
+"""`kind: lm-eval`: generative tasks of EleutherAI's evaluation harness."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from tokensweep.cache.store import Store
+from tokensweep.errors import InputError
+from tokensweep.evals.harness import DRIVERS, LOCKS, REPLY_TOKENS, examine, login_node, rehearse
+from tokensweep.evals.paper import PAPER, Paper
+from tokensweep.evals.scoring import derive
+from tokensweep.files import content_id, read_json
+from tokensweep.run.capture import Capture
+from tokensweep.run.evidence import Window
+from tokensweep.run.plan import Point, Server
+
+__all__ = ["capture", "derive", "prepare"]
+
+_DRIVER = "lm_eval_driver.py"
+_LOCK = LOCKS / "lm-eval.txt"
+
+
+def _freeze(definition: list[Path], folder: Path) -> list[str]:
+    """A job may wait in the queue for hours, and must not see later edits."""
+    root = os.path.commonpath([file.parent for file in definition])
+    names = [str("task" / file.relative_to(root)) for file in definition]
+    for file, name in zip(definition, names, strict=True):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+    return names
+
+
+def _paper(spec: dict[str, Any], store: Store, subject: str) -> Path:
+    """An entry with the task, its data and its questions."""
+    from tokensweep.spec.task_file import task_file, task_files  # PyYAML, which `derive` does not need.
+
+    python = login_node(store).environment(_LOCK)
+    code = [content_id(_LOCK), content_id(DRIVERS / _DRIVER)]
+    try:
+        files = task_files(file, spec["data"]) if (file := task_file(spec["task"])) else None
+    except ValueError as error:
+        raise InputError(f"{subject}: {error}.") from None
+    content = files.content() if files else [spec["task"], spec["data"] and content_id(Path(spec["data"]))]
+    job = {"action": "rehearse", "data": spec["data"], "limit": spec["limit"], "snapshots": {}, "index": None}
+    job |= {"task": spec["task"], "files": [], "base": str(files.base) if files else spec["data"]}
+
+    def list_tasks(folder: Path) -> None:
+        rehearse(python, _DRIVER, {"action": "index", "out": str(folder)}, subject)
+
+    def build(folder: Path) -> None:
+        frozen = _freeze(files.definition, folder) if files else []
+        rehearse(python, _DRIVER, job | {"files": frozen, "out": str(folder)}, subject)
+
+    # Only the harness can tell what a task loads. Each round that stops short names one more thing to fetch.
+    while True:
+        fetched = [
+            bool(job["index"]),
+            {repo: Path(path).parent.name for repo, path in job["snapshots"].items()},
+        ]
+        entry = store.entry("evals", Path(spec["task"]).name, [code, content, spec["limit"], fetched], build)
+        if not (entry / "needs.json").exists():
+            return entry
+        needs = json.loads((entry / "needs.json").read_text())
+        if repo := needs.get("repo"):
+            revision = spec["data_revision"] or needs["revision"]
+            job["snapshots"][repo] = str(store.snapshot(repo, revision, repo_type="dataset"))
+        else:
+            job["index"] = str(store.entry("evals", "lm-eval's list of tasks", code, list_tasks))
+
+
+def prepare(point: Point, server: Server, store: Store, salt: str) -> dict[str, str]:
+    spec, subject = point.spec, f"{point.recipe}: evals.{point.name}"
+    entry = _paper(spec, store, subject)
+    means = sorted({name for part in read_json(entry / PAPER, Paper).parts.values() for name in part.means})
+    if spec["metric"] and spec["metric"] not in means:
+        raise InputError(
+            f"{subject}.metric: the task has no `{spec['metric']}`. Use one of: {'; '.join(means)}."
+        )
+    if not means and spec["min_score"] is not None:
+        raise InputError(
+            f"{subject}.min_score: the task gives no score for each question. Remove `min_score`."
+        )
+    return {"python": str(store.environment(_LOCK)), "paper": str(entry)}
+
+
+def capture(capture: Capture) -> Window:
+    job = {"action": "ask", "max_tokens": capture.point.spec["max_tokens"], "reply_tokens": REPLY_TOKENS}
+    return examine(capture, _DRIVER, job)

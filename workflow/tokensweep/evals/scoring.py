@@ -1,0 +1,152 @@
+"""From the samples of either harness to a score that can be trusted, or the reason why not."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokensweep.errors import Fault
+from tokensweep.evals.answers import FAILED, describe, states
+from tokensweep.evals.paper import PAPER, SAMPLES, TOTALS, Paper, Sample, Totals
+from tokensweep.files import fingerprint, read_json
+from tokensweep.results.evaluation import EvalResult, Score
+from tokensweep.run.plan import Point, Server
+
+_Z_95 = 1.959964
+_STATES = ("answered", "errors", "timeouts", "empty", "truncated", "excluded")
+_UNGRADED = (*FAILED, "excluded")
+
+
+class Marks(NamedTuple):
+    # By `metric,filter`, then by question.
+    items: dict[str, dict[str, float]]
+    other_metrics: dict[str, float]
+    excluded: dict[str, str]
+
+
+def score_of(items: dict[str, float]) -> Score:
+    """With Wilson's interval, which holds near 0 and 1, and errs on the wide side for part marks."""
+    count = len(items)
+    mean, prior = math.fsum(items.values()) / count, _Z_95**2 / count
+    centre = (mean + prior / 2) / (1 + prior)
+    half = math.sqrt(prior * mean * (1 - mean) + prior**2 / 4) / (1 + prior)
+    low, high = min(mean, max(0.0, centre - half)), max(mean, min(1.0, centre + half))
+    return Score(value=mean, low=low, high=high, items=items)
+
+
+def checked_marks(paper: Paper, samples: Iterable[Sample], totals: Totals) -> Marks:
+    """Requires every question exactly once for each filter, and the harness's totals to follow from them."""
+    due = {(q, name) for part in paper.parts.values() for q in part.questions for name in part.filters}
+    seen: set[tuple[str, str]] = set()
+    found: dict[tuple[str, str], dict[str, float | None]] = defaultdict(dict)
+    marks = Marks(defaultdict(dict), {}, {})
+    for sample in samples:
+        slot, part = (sample.question, sample.filter), paper.parts.get(sample.part)
+        if slot in seen:
+            raise Fault("samples_duplicated", f"{sample.question} is scored twice under `{sample.filter}`.")
+        if slot not in due or not part or part.questions.get(sample.question) != sample.digest:
+            raise Fault("samples_unexpected", f"{sample.question} is not a question that was prepared.")
+        seen.add(slot)
+        if sample.excluded is not None:
+            marks.excluded[sample.question] = sample.excluded
+            continue
+        for metric, mark in sample.marks.items():
+            found[sample.part, f"{metric},{sample.filter}"][sample.question] = mark
+    if absent := due - seen:
+        raise Fault(
+            "samples_missing", f"{len(absent)} of {len(due)} samples are absent, first {min(absent)[0]}."
+        )
+    for name, part in paper.parts.items():
+        theirs = dict(totals.parts.get(name, {}))
+        for metric in part.means:
+            items = {
+                q: mark for q, mark in found[name, metric].items() if mark is not None and 0 <= mark <= 1
+            }
+            if not items or len(items) < len(found[name, metric]):
+                continue
+            ours, total = score_of(items).value, theirs.pop(metric, math.nan)
+            if not math.isclose(ours, total, abs_tol=1e-6):
+                raise Fault(
+                    "score_mismatch", f"{metric} is {ours} by the samples, and {total} by the harness."
+                )
+            marks.items[metric] |= items
+        marks.other_metrics.update({f"{name}/{metric}": value for metric, value in theirs.items()})
+    return marks
+
+
+def judge(spec: Mapping[str, Any], paper: Paper, marks: Marks, asked: Mapping[str, str]) -> EvalResult:
+    questions = [question for part in paper.parts.values() for question in part.questions]
+    if unasked := [q for q in questions if q not in asked and q not in marks.excluded]:
+        raise Fault(
+            "answers_missing", f"{len(unasked)} questions have no recorded reply, first {unasked[0]}."
+        )
+    state = {
+        q: "excluded" if q in marks.excluded and asked.get(q) not in FAILED else asked[q] for q in questions
+    }
+    tally = Counter(state.values())
+    ungraded = {q for q in questions if state[q] in _UNGRADED}
+    result = EvalResult(
+        min_score=spec["min_score"],
+        partial=paper.partial,
+        questions=len(questions),
+        graded=len(questions) - len(ungraded),
+        counts={name: tally[name] for name in _STATES},
+        basis=paper.basis | {"generation": fingerprint([spec["max_tokens"], spec["request"]])},
+    )
+    if flaws := describe(result.counts):
+        result.message = f"Of {len(questions)} questions, {flaws}; {result.graded} are graded."
+        result.message += "".join(f" {q}: {why}" for q, why in list(marks.excluded.items())[:1])
+
+    def full_marks(question: str) -> bool:
+        return {items[question] for items in marks.items.values() if question in items} == {1}
+
+    # A reply that was cut off after a right answer has cost nothing.
+    unanswered = {q for q in questions if state[q] != "answered"}
+    unanswered -= {q for q in unanswered if state[q] == "truncated" and full_marks(q)}
+    if len(unanswered) / len(questions) > spec["max_unanswered"] or not result.graded:
+        codes = {"errors": "request_errors", "timeouts": "request_timeouts", "excluded": "questions_excluded"}
+        result.reasons = sorted({codes.get(state[q], f"replies_{state[q]}") for q in unanswered})
+        result.message = f"{result.message} That is past `max_unanswered` ({spec['max_unanswered']:g})."
+        if "replies_truncated" in result.reasons:
+            result.message += " Raise `max_tokens`, or the server's context."
+        return result
+
+    graded = {
+        name: {q: m for q, m in items.items() if q not in ungraded} for name, items in marks.items.items()
+    }
+    scores = {name: score_of(items) for name, items in graded.items() if items}
+    held = [score for name, score in scores.items() if spec.get("metric") in (None, name)]
+    if not held and (spec["min_score"] is not None or spec.get("metric")):
+        result.reasons = ["no_such_score"]
+        result.message = (
+            f"No score from 0 to 1 to judge. Set `metric` to one of: {', '.join(scores) or '(none)'}."
+        )
+        return result
+    lowest = min((score.value for score in held), default=None)
+    if lowest is not None and spec["min_score"] is not None:
+        # The questions that timed out may well be the hard ones, so a pass must not depend on them.
+        floor = min(math.fsum(s.items.values()) / (len(s.items) + len(ungraded)) for s in held)
+        if floor < spec["min_score"] <= lowest:
+            result.reasons = ["undecided"]
+            result.message = (
+                f"{result.message} The score is {lowest:.4f} without the rest and {floor:.4f} with them as "
+                "wrong, either side of `min_score`. Delete the eval's folder to ask again."
+            )
+            return result
+    result.scores, result.other_metrics, result.score = scores, marks.other_metrics, lowest
+    result.passed = None if lowest is None else lowest >= (spec["min_score"] or 0)
+    return result
+
+
+def _samples(evidence: Path) -> Iterator[Sample]:
+    with (evidence / SAMPLES).open("rb") as file:
+        yield from map(msgspec.json.Decoder(Sample).decode, file)
+
+
+def derive(point: Point, server: Server, evidence: Path) -> EvalResult:
+    paper = read_json(evidence / PAPER, Paper)
+    marks = checked_marks(paper, _samples(evidence), read_json(evidence / TOTALS, Totals))
+    return judge(point.spec, paper, marks, states(evidence))
