@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from tokensweep.results.power import DevicePower, PowerResult, RolePower, Watts
 from tokensweep.run.evidence import Window
 from tokensweep.telemetry.policy import Problem, explain
+from tokensweep.telemetry.samples import Sample
 from tokensweep.telemetry.validity import Track
 
 Floats = NDArray[np.float64]
@@ -36,40 +38,40 @@ def _clip(times: list[float], values: list[float], window: Window) -> _Curve:
     return _Curve(inside, np.interp(inside, moments, means))
 
 
-def _known(values: Iterable[float | None]) -> list[float]:
-    return [value for value in values if value is not None]
+def _known(items: Iterable[object], name: str) -> list[Any]:
+    return [value for value in map(attrgetter(name), items) if value is not None]
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    return fmean(known) if (known := _known(values)) else None
+def _mean(samples: list[Sample], name: str) -> float | None:
+    return fmean(known) if (known := _known(samples, name)) else None
 
 
 def _device(track: Track, window: Window) -> tuple[DevicePower, _Curve, bool]:
     """With its power curve, and whether its counter went backwards."""
-    times, samples = track.around(window)
-    power = _clip(times, _known(sample.power_w for sample in samples), window)
+    times, samples = track.used
+    power = _clip(times, _known(samples, "power_w"), window)
     energy_j = float(np.trapezoid(power.values, power.times))
-    counts = _known(sample.energy_j for sample in samples)
+    counts = _known(samples, "energy_j")
     reset, counter_j = bool((np.diff(counts) < 0).any()), None
     if len(counts) == len(samples) and not reset:
         counter = _clip(times, counts, window).values
         counter_j = float(counter[-1] - counter[0])
-    inside = track.within(window) or samples
-    told = [sample.throttle for sample in inside if sample.throttle is not None]
+    inside = track.inside or samples
+    told = _known(inside, "throttle")
     reasons = Counter(reason for reasons in told for reason in reasons)
     device = DevicePower(
         gpu=track.gpu,
         node=track.node,
         role=track.role,
         samples=len(samples),
-        fields=sorted({sample.field for sample in samples if sample.field}),
+        fields=sorted(set(_known(samples, "field"))),
         energy_j=energy_j,
         counter_energy_j=counter_j,
         mean_w=energy_j / float(power.times[-1]),
-        mean_clock_mhz=_mean(sample.clock_mhz for sample in inside),
-        mean_memory_clock_mhz=_mean(sample.memory_clock_mhz for sample in inside),
-        max_temperature_c=max(_known(sample.temperature_c for sample in inside), default=None),
-        mean_utilization_percent=_mean(sample.utilization_percent for sample in inside),
+        mean_clock_mhz=_mean(inside, "clock_mhz"),
+        mean_memory_clock_mhz=_mean(inside, "memory_clock_mhz"),
+        max_temperature_c=max(_known(inside, "temperature_c"), default=None),
+        mean_utilization_percent=_mean(inside, "utilization_percent"),
         throttle_shares={reason: count / len(told) for reason, count in reasons.items()} if told else None,
     )
     return device, power, reset
@@ -82,8 +84,7 @@ def _watts(readings: Floats, most: float) -> Watts:
 
 def _warnings(devices: list[DevicePower], duration_s: float) -> Iterator[Problem]:
     for device in devices:
-        label = f"GPU {device.gpu}" + (f" on {device.node}" if device.node else "")
-        counter_j = device.counter_energy_j
+        label, counter_j = device.label, device.counter_energy_j
         if counter_j is not None and abs(counter_j - device.energy_j) > _COUNTER_TOLERANCE * device.energy_j:
             message = f"{label} used {device.energy_j:.0f} J by its samples, {counter_j:.0f} J by its counter"
             yield Problem("energy_counter_mismatch", message)
@@ -121,7 +122,7 @@ def integrate(tracks: list[Track], window: Window) -> PowerResult:
     warnings = list(_warnings(devices, duration_s))
     if any(reset for _, _, reset in measured):
         warnings.append(Problem("energy_counter_reset", "An energy counter went backwards, and was not used"))
-    counters = _known(device.counter_energy_j for device in devices)
+    counters = _known(devices, "counter_energy_j")
     shares = [device.throttle_shares for device in devices]
     energy_j = sum(device.energy_j for device in devices)
     return PowerResult(

@@ -12,6 +12,7 @@ from tokensweep.errors import Fault
 from tokensweep.run.capture import Gpu
 from tokensweep.telemetry.samples import Order, Sample
 
+_DEVICES = Path("/dev/dri")
 # MI300 and later fill the first, and earlier GPUs the second.
 _POWER_FIELDS = ("current_socket_power", "average_socket_power")
 # MI300 and later count the time spent under each limit, and leave `throttle_status` empty.
@@ -49,28 +50,42 @@ class _Library:
             return {}
 
 
+def _allowed(render_node: Any) -> bool:
+    """amd-smi can list a GPU that a cgroup withholds, and that the runtime therefore does not number."""
+    if _number(render_node) is None:
+        return True
+    try:
+        os.close(os.open(_DEVICES / f"renderD{render_node}", os.O_RDWR))
+    except OSError:
+        return False
+    return True
+
+
 def inventory() -> tuple[list[tuple[Gpu, str | None]], str | None] | None:
     """Each GPU with the UUID that ROCR_VISIBLE_DEVICES knows it by, and the driver. None without one."""
     try:
         library = _Library()
     except Fault:
         return None
+    ids = [library.ask("gpu_enumeration_info", handle) for handle in library.handles]
     # amd-smi lists GPUs by PCI address, and the runtime numbers them by their node in the kernel's topology.
-    nodes = [_number(library.ask("gpu_kfd_info", handle).get("node_id")) for handle in library.handles]
+    topology = [library.ask("gpu_kfd_info", handle) for handle in library.handles]
+    nodes = [_number(entry.get("node_id")) for entry in topology]
+    # Without that order a UUID could be a neighbour's, and a partition has no power of its own.
+    sampled = None not in nodes and not any(_number(entry.get("current_partition_id")) for entry in topology)
     order = sorted(range(len(nodes)), key=lambda index: nodes[index] or 0)
     gpus, driver = [], None
-    for position, index in enumerate(order):
+    for position, index in enumerate(index for index in order if _allowed(ids[index].get("drm_render"))):
         handle = library.handles[index]
         memory = library.ask("gpu_vram_usage", handle)
         gpu = Gpu(
             device=str(position),
-            # Without the runtime's order, a UUID could be that of a neighbour's GPU.
-            uuid=None if None in nodes else library.ask("gpu_device_uuid", handle) or None,
+            uuid=(library.ask("gpu_device_uuid", handle) or None) if sampled else None,
             name=library.ask("gpu_asic_info", handle).get("market_name"),
             used_mib=memory.get("vram_used"),
             total_mib=memory.get("vram_total"),
         )
-        gpus.append((gpu, library.ask("gpu_enumeration_info", handle).get("hip_uuid")))
+        gpus.append((gpu, ids[index].get("hip_uuid")))
         driver = library.ask("gpu_driver_info", handle).get("driver_version")
     return gpus, driver
 

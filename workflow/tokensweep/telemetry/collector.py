@@ -13,6 +13,8 @@ from tokensweep.telemetry.samples import Hello, Offset, Order, Sample
 from tokensweep.telemetry.validity import MAX_GAP_S, usable
 
 _LINE = msgspec.json.Decoder(Hello | Sample)
+# Behind a firewall each call takes a second to fail, which is not paid at every point.
+_MOST_UNANSWERED = 3
 
 
 class Collector:
@@ -26,6 +28,8 @@ class Collector:
         self.usable_s: dict[str, float] = {}
         self.latest_s = 0.0
         self.dead = False
+        self.has_answered = False
+        self._unanswered = 0
         self._position = 0
         self._complaints: list[str] = []
         argv = [sys.executable, "-m", "tokensweep.telemetry.sidecar", msgspec.json.encode(order).decode()]
@@ -54,8 +58,13 @@ class Collector:
 
     def align(self) -> bool:
         """Also makes the sidecar sample at once."""
-        offset = measure_offset(self.order.address, self.hello) if self.hello and not self.dead else None
-        self.offsets += [offset] if offset else []
+        if not self.hello or self.dead or self._unanswered >= _MOST_UNANSWERED:
+            return False
+        offset = measure_offset(self.order.address, self.hello)
+        self._unanswered = 0 if offset else self._unanswered + 1
+        if offset:
+            self.offsets.append(offset)
+            self.has_answered = True
         return offset is not None
 
     def begin_point(self) -> None:

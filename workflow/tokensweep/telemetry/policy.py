@@ -45,6 +45,7 @@ def refusal(policy: str, source: str, server: Server) -> str | None:
     return None
 
 
-def enforce(policy: str, problems: Sequence[Problem]) -> None:
+def enforce(policy: str, problems: Sequence[Problem], *, cancelled: bool = False) -> None:
     if fails_point(policy, problems):
-        raise Fault(POWER_REQUIRED, f"Power is required. {explain(problems)}")
+        # Samples that a cancellation cut short say nothing against the point, and use none of its attempts.
+        raise Fault("interrupted" if cancelled else POWER_REQUIRED, f"Power is required. {explain(problems)}")

@@ -38,8 +38,8 @@ class _Node:
         collector = self.collector
         if not collector.usable_s:  # A second try, but not one for every point.
             return collector.dead and all(earlier.usable_s for earlier in self.collectors[-2:-1])
-        if collector.dead or not collector.align():
-            return True
+        if not collector.align():
+            return collector.dead or collector.has_answered
         now = collector.offsets[-1]
         return now.at_s + now.ahead_s - collector.latest_s > MAX_GAP_S + self.order.interval_s
 
@@ -94,7 +94,7 @@ class Telemetry:
         except OSError as error:
             problems = [Problem("telemetry_unreadable", f"The samples could not be saved: {error}")]
         if window:
-            enforce(policy, problems)
+            enforce(policy, problems, cancelled=self._cancelled())
 
     def stop(self) -> None:
         processes = [collector.process for node in self._nodes for collector in node.collectors]
@@ -114,10 +114,8 @@ class Telemetry:
                 if role in self._server.gpus and position < len(node.gpus):
                     gpu = node.gpus[position]
                     if not gpu.uuid and self._source != "script":
-                        why = (
-                            "is a MIG slice" if gpu.device.startswith("MIG-") else "is not known to a driver"
-                        )
-                        return Problem("no_power_source", f"GPU {gpu.device} on {node.name} {why}")
+                        message = f"GPU {gpu.device} on {node.name} has no driver, or is a slice of a GPU"
+                        return Problem("no_power_source", message)
                     roles[gpu.uuid or gpu.device] = role
             order = Order(
                 source=self._source,
@@ -147,25 +145,26 @@ class Telemetry:
             time.sleep(_POLL_S)
 
     def _await_ready(self) -> list[Problem]:
-        since_s, began_s = time.time(), time.monotonic()
+        since_s = time.time()
         for node in self._nodes:
             node.collector.catch_up()
             node.collector.begin_point()
             if node.needs_restart():
                 node.collector.process.ask_to_stop()
                 self._launch(node)
-        tried: set[Collector] = set()
+        deadlines: dict[Collector, float] = {}
 
         def pending(collector: Collector) -> bool:
-            if collector.hello and not collector.offsets and collector not in tried:
-                tried.add(collector)
-                collector.align()
+            now_s = time.monotonic()
             # Counted from its start, which the server's boot usually hides, and so paid once at most.
-            starting = time.monotonic() < collector.started_s + self._settings.ready_timeout
+            starting = now_s < collector.started_s + self._settings.ready_timeout
             if starting and not collector.dead and len(collector.usable_s) < len(collector.order.gpus):
                 return True
-            in_time = starting or time.monotonic() < began_s + self._settings.stop_timeout
-            return in_time and collector.worth_waiting(since_s)
+            if collector not in deadlines:
+                deadlines[collector] = now_s + self._settings.stop_timeout
+                if not collector.offsets:
+                    collector.align()
+            return now_s < deadlines[collector] and collector.worth_waiting(since_s)
 
         self._wait(pending)
         for node in self._nodes:
@@ -177,7 +176,7 @@ class Telemetry:
         if collector.dead:
             return collector.problem("collector_died", "ended")
         if not collector.offsets:
-            what = f"does not answer on port {collector.hello.port}" if collector.hello else "has not started"
+            what = f"does not answer on port {collector.hello.port}" if collector.hello else "is not running"
             return collector.problem("collector_not_ready", what)
         if behind := collector.behind(since_s):
             return collector.problem("collector_not_ready", f"has no reading of GPU {', '.join(behind)}")

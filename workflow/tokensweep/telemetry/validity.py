@@ -4,12 +4,15 @@ Without NumPy: the job judges too, and it forks, so it cannot have the threads t
 """
 
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from functools import cached_property
+from itertools import compress, filterfalse, groupby, islice
 
+from tokensweep.results.power import gpu_label
 from tokensweep.run.evidence import Window
 from tokensweep.telemetry.policy import Problem
 from tokensweep.telemetry.samples import NodeRecording, Recording, Sample
@@ -24,6 +27,10 @@ _CLOCK_TOLERANCE_S = 0.25
 _DRIFT = 500e-6
 
 
+def usable(sample: Sample) -> bool:
+    return sample.power_w is not None and 0 <= sample.power_w <= _MOST_W
+
+
 @dataclass
 class Track:
     """One GPU's samples in order, with `times` on the window's clock."""
@@ -31,71 +38,79 @@ class Track:
     gpu: str
     times: list[float]
     samples: list[Sample]
+    window: Window
     node: str | None = None
     role: str | None = None
 
     @property
     def label(self) -> str:
-        return f"GPU {self.gpu} on {self.node}" if self.node else f"GPU {self.gpu}"
+        return gpu_label(self.gpu, self.node)
 
-    def within(self, window: Window) -> list[Sample]:
-        return self.samples[bisect_left(self.times, window.start_s) : bisect_right(self.times, window.end_s)]
+    @cached_property
+    def inside(self) -> list[Sample]:
+        return self.samples[
+            bisect_left(self.times, self.window.start_s) : bisect_right(self.times, self.window.end_s)
+        ]
 
-    def around(self, window: Window) -> tuple[list[float], list[Sample]]:
+    @cached_property
+    def used(self) -> tuple[list[float], list[Sample]]:
         """The usable samples inside the window, and the nearest at or beyond each end."""
-        keep = [index for index, sample in enumerate(self.samples) if usable(sample)]
-        times = [self.times[index] for index in keep]
-        first = max(bisect_right(times, window.start_s) - 1, 0)
-        last = min(bisect_left(times, window.end_s), len(times) - 1)
-        if times:  # Rows that share a time are averaged, so all of them stay.
-            first, last = bisect_left(times, times[first]), bisect_right(times, times[last])
-        return times[first:last], [self.samples[index] for index in keep[first:last]]
+        keep = list(map(usable, self.samples))
+        times, samples = list(compress(self.times, keep)), list(compress(self.samples, keep))
+        if not times:
+            return [], []
+        first_s = times[max(bisect_right(times, self.window.start_s) - 1, 0)]
+        last_s = times[min(bisect_left(times, self.window.end_s), len(times) - 1)]
+        span = slice(bisect_left(times, first_s), bisect_right(times, last_s))
+        return times[span], samples[span]
 
 
-def usable(sample: Sample) -> bool:
-    return sample.power_w is not None and 0 <= sample.power_w <= _MOST_W
+def _bad_value(track: Track) -> Iterator[Problem]:
+    for sample in islice(filterfalse(usable, track.inside), 1):
+        watts = sample.power_w
+        found = "gave no reading" if watts is None else f"read {watts:g} W"
+        reason = "implausible_power" if watts and _MOST_W < watts < math.inf else "invalid_power_sample"
+        yield Problem(reason, f"{track.label} {found} at {sample.time_s:.3f}")
 
 
-def _bad_values(track: Track, window: Window) -> Iterator[Problem]:
-    for sample in track.within(window):
-        if not usable(sample):
-            watts = sample.power_w
-            if watts is not None and _MOST_W < watts < math.inf:
-                yield Problem("implausible_power", f"{track.label} read {watts:g} W at {sample.time_s:.3f}")
-            else:
-                found = "gave no reading" if watts is None else f"read {watts:g} W"
-                yield Problem("invalid_power_sample", f"{track.label} {found} at {sample.time_s:.3f}")
+def _dead_sensor(track: Track) -> Iterator[Problem]:
+    """A reading of next to nothing: throughout, under load, or alone between two real ones."""
+    samples = track.used[1]
+    low = {index for index, sample in enumerate(samples) if (sample.power_w or 0) <= _DEAD_W}
+    for index in sorted(low):
+        sample = samples[index]
+        alone = 0 < index < len(samples) - 1 and not low & {index - 1, index + 1}
+        if alone or len(low) == len(samples) or (sample.utilization_percent or 0) >= _BUSY_PERCENT:
+            yield Problem(
+                "implausible_power", f"{track.label} read {sample.power_w:g} W at {sample.time_s:.3f}"
+            )
             return
 
 
-def _dead_sensor(samples: list[Sample]) -> Sample | None:
-    """A reading of next to nothing: throughout, under load, or alone between two real ones."""
-    low = {index for index, sample in enumerate(samples) if (sample.power_w or 0) <= _DEAD_W}
-    for index in sorted(low):
-        alone = 0 < index < len(samples) - 1 and not low & {index - 1, index + 1}
-        if alone or len(low) == len(samples) or (samples[index].utilization_percent or 0) >= _BUSY_PERCENT:
-            return samples[index]
-    return None
-
-
-def check_track(track: Track, window: Window, max_gap_s: float = MAX_GAP_S) -> Iterator[Problem]:
-    yield from _bad_values(track, window)
-    times, samples = track.around(window)
-    if sum(map(usable, track.samples)) < 2:
+def check_track(track: Track, max_gap_s: float = MAX_GAP_S) -> Iterator[Problem]:
+    yield from _bad_value(track)
+    times, window = track.used[0], track.window
+    if len(list(islice(filter(usable, track.samples), 2))) < 2:
         yield Problem("insufficient_power_samples", f"{track.label} has fewer than two usable samples")
     if not times:
         return
-    if times[0] > window.start_s or times[-1] < window.end_s:
-        early = times[0] > window.start_s
-        side = f"begin {times[0] - window.start_s:.3f} s after the window's start" if early else ""
-        side = side or f"end {window.end_s - times[-1]:.3f} s before the window's end"
-        yield Problem("benchmark_window_not_bracketed", f"The samples of {track.label} {side}")
-    gap, at = max(((later - earlier, earlier) for earlier, later in pairwise(times)), default=(0, 0))
-    if round(gap, 5) > max_gap_s:  # An epoch time is only good to a fraction of a microsecond.
-        message = f"{track.label} has no sample for {gap:.3f} s after {at:.3f}; the limit is {max_gap_s:g} s"
-        yield Problem("sampling_gap_exceeded", message)
-    if dead := _dead_sensor(samples):
-        yield Problem("implausible_power", f"{track.label} read {dead.power_w:g} W at {dead.time_s:.3f}")
+    for short_s, where in (
+        (times[0] - window.start_s, "begin {:.3f} s after the window's start"),
+        (window.end_s - times[-1], "end {:.3f} s before the window's end"),
+    ):
+        if short_s > 0:
+            yield Problem(
+                "benchmark_window_not_bracketed", f"The samples of {track.label} {where.format(short_s)}"
+            )
+    gaps = list(map(operator.sub, times[1:], times))
+    # An epoch time is only good to a fraction of a microsecond.
+    if round(gap_s := max(gaps, default=0), 5) > max_gap_s:
+        silence = f"{gap_s:.3f} s after {times[gaps.index(gap_s)]:.3f}"
+        yield Problem(
+            "sampling_gap_exceeded",
+            f"{track.label} has no sample for {silence}; the limit is {max_gap_s:g} s",
+        )
+    yield from _dead_sensor(track)
 
 
 def _check_clock(node: NodeRecording) -> Iterator[Problem]:
@@ -109,19 +124,19 @@ def _check_clock(node: NodeRecording) -> Iterator[Problem]:
         yield Problem("clock_offset_unstable", message)
 
 
-def _check_fresh(tracks: list[Track], window: Window) -> Iterator[Problem]:
+def _check_fresh(tracks: list[Track]) -> Iterator[Problem]:
     """An exporter repeats its last reading until it collects again, by default for 30 s."""
     for track in tracks:
-        times, samples = track.around(window)
-        pairs = zip(times, samples, strict=True)
+        times = track.times
+        pairs = zip(times, track.samples, strict=True)
         runs = ([time for time, _ in run] for _, run in groupby(pairs, lambda pair: pair[1].power_w))
         held_s = sum(run[-1] - run[0] for run in runs if run[-1] - run[0] > MAX_GAP_S)
-        if times and held_s > (times[-1] - times[0]) / 2:
+        if held_s > (times[-1] - times[0]) / 2:
             message = f"The exporter repeats old readings of {track.label}. Give it --collect-interval=100"
             yield Problem("stale_power_samples", message)
 
 
-def _tracks_of(node: NodeRecording, samples: list[Sample]) -> list[Track]:
+def _tracks_of(node: NodeRecording, samples: list[Sample], window: Window) -> list[Track]:
     ahead_s = drift = origin_s = 0.0
     if node.offsets:
         first, last = node.offsets[0], node.offsets[-1]
@@ -132,7 +147,14 @@ def _tracks_of(node: NodeRecording, samples: list[Sample]) -> list[Track]:
     for sample in samples:
         by_gpu[sample.gpu].append(sample)
     return [
-        Track(gpu, [s.time_s - ahead_s - drift * (s.time_s - origin_s) for s in rows], rows, node.name, role)
+        Track(
+            gpu,
+            [s.time_s - ahead_s - drift * (s.time_s - origin_s) for s in rows],
+            rows,
+            window,
+            node.name,
+            role,
+        )
         for gpu, role in node.roles.items()
         if (rows := by_gpu[gpu])
     ]
@@ -147,12 +169,12 @@ def check_recording(
     tracks: list[Track] = []
     problems: list[Problem] = []
     for node, rows in zip(recording.nodes, samples, strict=True):
-        own = _tracks_of(node, rows)
-        found = [problem for track in own for problem in check_track(track, window)]
+        own = _tracks_of(node, rows, window)
+        found = [problem for track in own for problem in check_track(track)]
         if own:
             found += _check_clock(node)
         if recording.source == "dcgm":
-            found += _check_fresh(own, window)
+            found += _check_fresh(own)
         if node.problem and (found or len(own) < len(node.roles)):
             problems.append(node.problem)
         tracks += own

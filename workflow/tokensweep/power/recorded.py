@@ -1,0 +1,110 @@
+"""Energy from recorded logs, by the same rules as a point's."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from itertools import combinations, pairwise
+from operator import attrgetter
+
+from tokensweep.errors import InputError
+from tokensweep.power.logs import Log
+from tokensweep.power.verdict import conclude
+from tokensweep.results.power import PowerResult
+from tokensweep.run.evidence import Window
+from tokensweep.telemetry.policy import Problem
+from tokensweep.telemetry.samples import Sample
+from tokensweep.telemetry.validity import MAX_GAP_S, Track, check_track
+
+_MOST_RUNS = 256
+
+
+def _overlaps(times: list[float], window: Window) -> bool:
+    """Whether time starts again and covers the same stretch, as when two nodes' logs are joined."""
+    starts = [0, *(index for index, (a, b) in enumerate(pairwise(times), 1) if b < a), len(times)]
+    runs = [(times[first], times[after - 1]) for first, after in pairwise(starts) if after - first > 1]
+    # Rows that were merely shuffled make many short runs.
+    if len(starts) - 1 > min(_MOST_RUNS, len(times) / 4):
+        return False
+    least_s = min(MAX_GAP_S, (window.end_s - window.start_s) / 2)
+    return any(
+        min(one[1], other[1], window.end_s) - max(one[0], other[0], window.start_s) > least_s
+        for one, other in combinations(runs, 2)
+    )
+
+
+def _in_bursts(times: list[float]) -> bool:
+    """Several GPUs are read within moments of each other, once an interval."""
+    gaps = sorted(later - earlier for earlier, later in pairwise(times))
+    return len(gaps) > 2 and gaps[len(gaps) // 3] <= min(0.1, gaps[-1 - len(gaps) // 50] / 10)
+
+
+def _track(name: str, node: str | None, samples: list[Sample], window: Window) -> tuple[Track, list[Problem]]:
+    gpu, problems = samples[0].gpu, []
+    recorded = [sample.time_s for sample in samples]
+    times = sorted(recorded)
+    if not gpu and _in_bursts(times):
+        raise InputError(
+            f"{name}: the rows come in groups, as from several GPUs, and no column says which is which. "
+            "Record `index` or `uuid` too."
+        )
+    if times != recorded:
+        samples = sorted(samples, key=attrgetter("time_s"))
+        if _overlaps(recorded, window):
+            message = f"{name} covers the window twice for GPU {gpu}. Give each node's log as its own file"
+            problems.append(Problem("overlapping_logs", message))
+    return Track(gpu or "0", times, samples, window, node), problems
+
+
+def _outside(tracks: list[Track], window: Window) -> Iterator[Problem]:
+    first_s, last_s = min(track.times[0] for track in tracks), max(track.times[-1] for track in tracks)
+    if last_s < window.start_s or first_s > window.end_s:
+        began = datetime.fromtimestamp(max(first_s, 0), UTC).isoformat(timespec="seconds")
+        yield Problem(
+            "benchmark_window_not_bracketed",
+            f"The log runs from {first_s:.0f} ({began}) to {last_s:.0f}, wholly outside the window. "
+            "If it was recorded in another time zone, give --timezone",
+        )
+
+
+def energy_of(
+    logs: dict[str, Log],
+    window: Window,
+    *,
+    only: Sequence[str] = (),
+    expected: int | None = None,
+    max_gap_s: float = MAX_GAP_S,
+) -> PowerResult:
+    names = {name for log in logs.values() for names in log.names.values() for name in names}
+    if unknown := [gpu for gpu in only if gpu not in names]:
+        listed = ", ".join(sorted(names))[:400] or "no GPU column"
+        raise InputError(f"--gpus: there is no GPU {unknown[0]!r} in the log, which has {listed}.")
+    tracks: list[Track] = []
+    problems: list[Problem] = []
+    for name, log in logs.items():
+        for (host, gpu), samples in log.samples.items():
+            if only and log.names[host, gpu].isdisjoint(only):
+                continue
+            track, found = _track(name, host or (name if len(logs) > 1 else None), samples, window)
+            # One damaged row, outside the window, does not make a GPU.
+            if len(samples) > 1 or track.inside or len(log.samples) == 1:
+                tracks.append(track)
+                problems += [*found, *check_track(track, max_gap_s)]
+        problems += [
+            Problem("invalid_timestamp_sample", f"{name}:{line}: cannot read the time {cell[:40]!r}")
+            for line, cell in log.timeless[:1]
+        ]
+    if tracks:
+        problems[:0] = _outside(tracks, window)
+    else:
+        problems.append(Problem("insufficient_power_samples", "No GPU has two samples"))
+    if expected is not None and len(tracks) != expected:
+        problems.append(
+            Problem("expected_gpu_count_mismatch", f"{len(tracks)} GPUs have samples, not {expected}")
+        )
+    power = conclude(tracks, problems, window)
+    power.source = "log"
+    if power.valid and "" in names:
+        power.warnings.append("no_gpu_column")
+        power.message = (
+            f"{power.message or ''} The log names no GPU, so it is taken as one (no_gpu_column).".strip()
+        )
+    return power
