@@ -13,6 +13,7 @@ LEADERBOARD_CORPORA = {
     "semianalysisai/cc-traces-weka-062126-256k": "semianalysis_cc_traces_weka_062126_256k",
 }
 MAX_LANES = 20_000
+MAX_BLOCK_SIZE = 16_384
 _SET_BY_THE_REPLAY = {"messages", "model", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
 
 RoutingHeader = Literal["X-Session-ID", "X-Dynamo-Session-ID", "X-SMG-Routing-Key"]
@@ -47,7 +48,7 @@ class AgentX(Measurement):
     warmup: Whole = Field(10, description="Warm-up requests for each lane, after its history is cached.")
     warmup_timeout: Positive = Field(1800, description="Seconds to wait for the last warm-up replies.")
     idle_cap: Positive = Field(300, description="The longest that a lane stays silent, in seconds.")
-    max_traces: Count = Field(393, description="Plays only the first so many traces.")
+    max_traces: Count | None = Field(None, description="Plays only the first so many traces.")
     drop_traces_over: Count | Literal["context"] | None = Field(
         None,
         description="Leaves out every trace with a request of more tokens than this; `context` is the "
@@ -56,6 +57,7 @@ class AgentX(Measurement):
     subagent_times: Literal["auto", "absolute", "relative"] = Field(
         "auto", description="Whether a sub-agent's requests count time from the trace's start or its own."
     )
+    mooncake_block_size: Count = Field(512, le=MAX_BLOCK_SIZE, description="Tokens for a Mooncake hash id.")
     routing_headers: list[RoutingHeader] = Field(
         [], description="Headers that carry each stream's id, for a router that keeps sessions together."
     )

@@ -1,0 +1,1 @@
+"""The AgentX trace replay."""

@@ -1,0 +1,3 @@
+FOLDER = "harness"
+RECORDS = "profile_export.jsonl"
+SUMMARY = "profile_export_aiperf.json"

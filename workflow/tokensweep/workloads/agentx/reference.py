@@ -1,0 +1,112 @@
+"""The reference client: agentx-harness, with everything that it needs built beforehand."""
+
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from tokensweep.cache.store import Store
+from tokensweep.errors import Fault, InputError
+from tokensweep.files import content_id, sha256
+from tokensweep.run.capture import Capture, Target
+from tokensweep.run.plan import Server
+from tokensweep.spec.agentx import LEADERBOARD_CORPORA, AgentX
+from tokensweep.workloads.agentx import harness
+from tokensweep.workloads.agentx.corpus import Counts, Source
+from tokensweep.workloads.agentx.export import FOLDER, RECORDS, SUMMARY
+from tokensweep.workloads.agentx.index import Index
+from tokensweep.workloads.agentx.traces import read_traces
+
+_BLOCK_SIZE = 64
+_LOG = "harness.log"
+_PROGRESS_S = 60
+
+
+def prepare(
+    spec: AgentX, server: Server, store: Store, source: Source, index: Index, counts: Counts
+) -> dict[str, str]:
+    if index.mooncake or any(trace.block_size != _BLOCK_SIZE for trace in index.traces):
+        raise InputError(
+            f"{counts.name}: the reference client plays only AgentX traces with a `block_size` of {_BLOCK_SIZE}. "
+            "Use `client: native`."
+        )
+    tokenizer = store.tokenizer(server.model)
+    traces = source.path.parent
+    if spec.corpus not in LEADERBOARD_CORPORA:
+        key = [spec.corpus, source.pin, spec.subagent_times]
+        traces = store.entry("traces", counts.name, key, lambda folder: _rewrite(source.path, spec, folder))
+
+    def render(folder: Path) -> None:
+        here = (
+            Store(store.pins.folder, {"cache": str(store.cache.root)}) if store.interpreter.foreign else store
+        )
+        _render(here.environment(harness.LOCK), spec, server.served_name, tokenizer, traces, counts, folder)
+
+    python = store.environment(harness.LOCK)
+    # The harness's own key leaves out the content of the corpus and of the tokenizer.
+    identity = [sha256(harness.LOCK), content_id(tokenizer), server.served_name, spec.trust_remote_code]
+    identity += [spec.corpus, source.pin, spec.subagent_times, spec.seed, spec.idle_cap, counts]
+    rendered = store.entry("rendered-traces", counts.name, identity, render)
+    return {
+        "python": str(python),
+        "tokenizer": str(tokenizer),
+        "traces": str(traces),
+        "rendered": str(rendered),
+    }
+
+
+def _rewrite(source: Path, spec: AgentX, folder: Path) -> None:
+    """It reads only a folder of clean files, and misreads some sub-agents whose times are relative."""
+    for number, (trace, _) in enumerate(read_traces(source, spec.subagent_times)):
+        (folder / f"{number:08d}.json").write_bytes(msgspec.json.encode(trace))
+
+
+def _render(
+    python: Path, spec: AgentX, model: str, tokenizer: Path, traces: Path, counts: Counts, folder: Path
+) -> None:
+    """It has no command for this, so it is started against a socket that never answers, and then stopped."""
+    with tempfile.TemporaryDirectory(dir=folder) as name, socket.create_server(("127.0.0.1", 0)) as silent:
+        home = Path(name)
+        harness.lay_out(home, spec, tokenizer, traces)
+        target = Target(url=f"http://127.0.0.1:{silent.getsockname()[1]}", model=model)
+        argv = [
+            *harness.arguments(spec, target, 1, traces, counts),
+            "--workers-max=1",
+            "--record-processors=1",
+        ]
+        with harness.start(python, argv, spec, "", home, home / _LOG) as process:
+            deadline = time.monotonic() + harness.RENDER_TIMEOUT_S
+            while not (done := list(home.glob("rendered/[!.]*/manifest.json"))):
+                if process.wait(0.2) is not None or time.monotonic() > deadline:
+                    message = (
+                        f"agentx-harness could not render {counts.name}:\n{harness.complaint(home / _LOG)}"
+                    )
+                    raise Fault("prepare_failed", message)
+        done[0].parent.rename(folder / done[0].parent.name)
+
+
+def run(capture: Capture, spec: AgentX, lanes: int, counts: Counts) -> int:
+    """Leaves its export in the capture's folder, and returns its exit code."""
+    assets = {name: Path(path) for name, path in capture.assets.items()}
+    home, output, log = capture.scratch.absolute(), capture.folder.absolute() / FOLDER, capture.folder / _LOG
+    harness.lay_out(home, spec, assets["tokenizer"], assets["traces"])
+    # Linked one level down, so that its locks and anything that it rebuilds stay out of the shared cache.
+    (home / "rendered").mkdir()
+    for entry in assets["rendered"].iterdir():
+        (home / "rendered" / entry.name).symlink_to(entry)
+    argv = [
+        *harness.arguments(spec, capture.target, lanes, assets["traces"], counts),
+        f"--output-artifact-dir={output}",
+    ]
+    started = time.monotonic()
+    with harness.start(assets["python"], argv, spec, capture.target.api_key_env, home, log) as process:
+        while (code := process.wait(_PROGRESS_S)) is None:
+            capture.progress(f"agentx-harness has run for {(time.monotonic() - started) / 60:.0f} min")
+    for slices in output.glob("*timeslices*"):
+        slices.unlink()
+    if not (output / SUMMARY).exists() or not (output / RECORDS).exists():
+        message = f"agentx-harness exited with {code} and no result; see {_LOG}:\n{harness.complaint(log)}"
+        raise Fault("client_failed", message)
+    return code
