@@ -200,6 +200,8 @@ def test_points_without_telemetry(tmp_path):
     assert (earlier.status, earlier.reasons, earlier.fails_point) == ("not_measured", ["not_recorded"], True)
     missing = derive_power(point, server, PointResult(reasons=["not_measured"]), None)
     assert (missing.reasons, missing.fails_point) == (["no_window"], False)
+    refused = derive_power(point, server, PointResult(reasons=["power_required"]), None)
+    assert (refused.reasons, refused.fails_point) == (["collector_not_ready"], True)
 
 
 def test_neither_the_job_nor_an_unmeasured_point_loads_numpy():

@@ -22,12 +22,12 @@ def assert_exact(rig, power):
     assert power.energy_j == pytest.approx(3 * WATTS * (rig.window.end_s - rig.window.start_s))
 
 
-def spoiled(rig, policy, during, fault_reason="power_required"):
+def spoiled(rig, policy, during):
     """Under either policy the evidence is saved, and gives no energy."""
     if policy == "required":
         with pytest.raises(Fault) as raised:
             rig.measure(policy, during)
-        assert raised.value.reason == fault_reason
+        assert raised.value.reason == "power_required"
     else:
         rig.measure(policy, during)
     power = rig.power(policy)
@@ -135,7 +135,7 @@ def test_cancellation_ends_the_wait(tmp_path, policy):
 
     with Rig(tmp_path, stop_timeout=3000) as rig:
         rig.telemetry.start()
-        spoiled(rig, policy, cancel, fault_reason="interrupted")
+        spoiled(rig, policy, cancel)
 
 
 def test_cancellation_ends_the_wait_for_readiness(tmp_path):

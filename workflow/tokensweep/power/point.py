@@ -37,6 +37,8 @@ def _measure(server: Server, result: PointResult, evidence: Path | None) -> tupl
         return without_figures([problem], sampled=sampled), [problem]
 
     no_window = Problem("no_window", "The point has no measured window")
+    if POWER_REQUIRED in result.reasons:  # No window was opened, or there would be one in the evidence.
+        no_window = Problem("collector_not_ready", "The point was not begun, for want of telemetry")
     if not evidence or not (evidence / MANIFEST).exists():
         unrecorded = Problem("not_recorded", "The point was measured without telemetry. Delete its folder")
         return nothing(absence("auto", server) or (unrecorded if result.window else no_window))

@@ -45,7 +45,6 @@ def refusal(policy: str, source: str, server: Server) -> str | None:
     return None
 
 
-def enforce(policy: str, problems: Sequence[Problem], *, cancelled: bool = False) -> None:
+def enforce(policy: str, problems: Sequence[Problem]) -> None:
     if fails_point(policy, problems):
-        # Samples that a cancellation cut short say nothing against the point, and use none of its attempts.
-        raise Fault("interrupted" if cancelled else POWER_REQUIRED, f"Power is required. {explain(problems)}")
+        raise Fault(POWER_REQUIRED, f"Power is required. {explain(problems)}")

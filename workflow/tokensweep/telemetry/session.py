@@ -94,7 +94,7 @@ class Telemetry:
         except OSError as error:
             problems = [Problem("telemetry_unreadable", f"The samples could not be saved: {error}")]
         if window:
-            enforce(policy, problems, cancelled=self._cancelled())
+            enforce(policy, problems)
 
     def stop(self) -> None:
         processes = [collector.process for node in self._nodes for collector in node.collectors]
