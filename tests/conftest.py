@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.sweeps import MODEL, REVISION, ROOT, Sweep
+from tests.slurm.cluster import Cluster, why_not
+from tests.sweeps import MODEL, REVISION, ROOT, SITE, Sweep
 from tokensweep.cache.store import Store
 from tokensweep.run.plan import Model
 
@@ -40,3 +41,33 @@ def tokenizer_folder(store) -> Path:
 def sweep(tmp_path):
     with Sweep(tmp_path / "work") as working_folder:
         yield working_folder
+
+
+def need(absence):
+    """Skips where a real part cannot run, except in CI, which has installed them all."""
+    if absence and os.environ.get("TOKENSWEEP_REQUIRE_REAL_PARTS"):
+        pytest.fail(absence)
+    if absence:
+        pytest.skip(absence)
+
+
+@pytest.fixture
+def cluster():
+    need(why_not())
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def slurm_sweep(cluster, sweep, tokenizer_folder):
+    """`sweep`, run with `--profile h100` on the test cluster.
+
+    Nothing can be downloaded there: fetch anything but the tokenizer into `store` first.
+    `slurm_sweep.site("h100", **SITE | {...})` changes the site.
+    """
+    sweep.prefix = cluster.prefix
+    sweep.env |= cluster.env
+    sweep.options = ["--profile", "h100", "--seconds-between-status-checks", "1"]
+    sweep.options += ["--slurm-init-seconds-before-status-checks", "1"]
+    sweep.site("h100", **SITE)
+    return sweep

@@ -16,6 +16,11 @@ ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 BIN = Path(sys.executable).parent
+SITE = {
+    "gpu": "h100",
+    "container": "apptainer",
+    "slurm": {"partition": "h100", "gres": "gpu:h100", "max_minutes": 480},
+}
 
 
 def simulated(*flags):

@@ -13,7 +13,7 @@ import msgspec
 from tokensweep.errors import InputError
 
 SCHEMA_VERSION = 1
-_SAMPLE_BYTES = 1 << 20
+_SAMPLE_BYTES = 256 << 10
 _WHOLE_FILE_BYTES = 32 << 20
 
 T = TypeVar("T")
@@ -86,7 +86,7 @@ def visible_files(folder: Path) -> list[Path]:
 def content_id(path: Path) -> str:
     """Names a file's or folder's content wherever it lies.
 
-    Weights run to a terabyte, so a file over 32 MiB is known by its size and three 1 MiB samples.
+    Weights run to a terabyte, so a file over 32 MiB is known by its size and three 256 KiB samples.
     """
     if path.is_dir():
         return fingerprint({str(file.relative_to(path)): content_id(file) for file in visible_files(path)})

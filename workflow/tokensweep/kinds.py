@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tokensweep.run.capture import Capture
     from tokensweep.run.evidence import Window
     from tokensweep.run.plan import Point, Server
+    from tokensweep.spec.measurement import Measurement
 
 # Imported on demand: a derived rule has half a second, and needs one of them.
 _MODULES = {
@@ -20,6 +21,13 @@ _MODULES = {
     "tool-eval-bench": "tokensweep.evals.tool_eval_bench",
     "collectives": "tokensweep.collectives.case",
     "imported": "tokensweep.exchange.imported",
+}
+_SPECS = {
+    "fixed": ("tokensweep.spec.fixed", "Fixed"),
+    "agentx": ("tokensweep.spec.agentx", "AgentX"),
+    "lm-eval": ("tokensweep.spec.evals", "LmEval"),
+    "tool-eval-bench": ("tokensweep.spec.evals", "ToolEvalBench"),
+    "collectives": ("tokensweep.spec.collectives", "Case"),
 }
 
 
@@ -42,3 +50,8 @@ class Kind(Protocol):
 
 def kind(name: str) -> Kind:
     return cast(Kind, import_module(_MODULES[name]))
+
+
+def spec_of(name: str) -> "type[Measurement]":
+    module, model = _SPECS[name]
+    return cast("type[Measurement]", getattr(import_module(module), model))

@@ -17,8 +17,10 @@ WORKFLOW = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.pare
 @cache
 def code_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(PACKAGE.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for folder, inside, names in os.walk(PACKAGE):
+        inside[:] = sorted(set(inside) - {"__pycache__", "bundle"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()[:16]
 
 

@@ -1,6 +1,7 @@
 """Kernel file locks, which end with their holder. Each has a note beside it that names the holder."""
 
 import contextlib
+import fcntl
 import getpass
 import os
 import socket
@@ -50,3 +51,15 @@ def held(path: Path) -> Iterator[None]:
                 return
         print(f"Waiting for {path}, held by {holder(path)}", file=sys.stderr, flush=True)
         timeout_s = 120
+
+
+def is_held(path: Path) -> bool:
+    """Changes nothing, so it also works in another user's folder."""
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
+    return False

@@ -1,4 +1,4 @@
-"""What a run resolved each tag, revision, folder and engine version to. Written once, kept through resumes."""
+"""What a run resolved each tag, revision, folder and engine version to. Each is written once."""
 
 import contextlib
 import os
@@ -19,8 +19,14 @@ class Pins:
         self.folder = folder
         self.used: dict[str, str] = {}
 
+    def _file(self, name: str) -> Path:
+        return self.folder / f"{fingerprint(name)}.json"
+
+    def peek(self, name: str) -> str | None:
+        return read_json(self._file(name), _Pin).value if self._file(name).exists() else None
+
     def pin(self, name: str, resolve: Callable[[], str]) -> str:
-        path = self.folder / f"{fingerprint(name)}.json"
+        path = self._file(name)
         if not path.exists():
             draft = aside(path)
             write_json(draft, _Pin(name=name, value=resolve()))

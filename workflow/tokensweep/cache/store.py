@@ -29,7 +29,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 class Store:
-    """`pins` is the folder for the pins. What is used stays in the cache for as long as that folder exists."""
+    """`pins` is the folder for the pins. What is used stays in the cache while that folder exists."""
 
     def __init__(self, pins: Path, site: dict[str, Any] | None = None) -> None:
         self.site = site or {}
@@ -56,7 +56,7 @@ class Store:
     def snapshot(
         self, source: str, revision: str | None, patterns: Sequence[str] = ("*",), repo_type: str = "model"
     ) -> Path:
-        """A hub repository at this run's pin, or a local absolute path, which must not change during the run."""
+        """A hub repository at this run's pin, or an absolute path, which must not change during the run."""
         if Path(source).is_absolute():
             if not Path(source).exists():
                 raise Fault("path_not_found", f"{source} does not exist. Restore it, or correct the recipe.")

@@ -1,6 +1,7 @@
 """Exits 0 on success, 1 on a bad result and 2 on bad input.
 
-A subcommand is a module with `configure(parser)` and `run(arguments) -> int`. Only the chosen one is imported.
+A subcommand is a module with `configure(parser)` and `run(arguments) -> int`.
+Only the chosen one is imported.
 """
 
 import argparse

@@ -19,12 +19,10 @@ class Standing(NamedTuple):
     reason: str | None = None
     message: str | None = None
 
-    @property
-    def failures(self) -> int:
-        return sum(
-            bool(a.record and not a.record.completed and a.record.reason not in NOT_ITS_FAULT)
-            for a in self.attempts
-        )
+    def is_open(self, max_attempts: int) -> bool:
+        """Whether a rerun measures it."""
+        failures = [a for a in self.attempts if a.record and a.record.reason not in NOT_ITS_FAULT]
+        return not self.completed and len(failures) < max_attempts
 
     def stamp(self, point: Point, code: str) -> str:
         seen = [(a.folder.name, a.record and a.record.provenance.ended_s) for a in self.attempts]

@@ -84,7 +84,8 @@ def _guard(order: dict[str, Any]) -> int:
             order["argv"],
             env={name: value for name, value in merged.items() if value is not None},
             cwd=order["cwd"],
-            stdin=subprocess.DEVNULL,
+            # Never written to. With `cleanup`, it is the command's own lifeline to this process.
+            stdin=subprocess.PIPE if order["cleanup"] else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),

@@ -1,12 +1,15 @@
-"""A job is one allocation. `prepare` freezes its order; `serve` keeps its log of events."""
+"""A job is one allocation. `resolve` freezes its order, `prepare` completes it, `serve` keeps its journal."""
 
 import contextlib
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from tokensweep.files import Stored, read_json, write_json
+from tokensweep.redaction import redact
 from tokensweep.run.layout import Run
 from tokensweep.run.plan import Point, Server, Source
 
@@ -20,9 +23,14 @@ class Order(Stored, kw_only=True):
     source: Source
     servers: dict[str, Server]
     points: list[Point]
-    # Snakemake's resources for the job.
-    resources: dict[str, Any] = {}
-    pins: dict[str, str] = {}
+    # The time to book.
+    seconds: float = 0
+    # Slurm's job step drops SLURM_CONF, which `srun` needs on some clusters.
+    slurm_conf: str | None = None
+    # The rest comes from `prepare`. Pins are by point folder.
+    pins: dict[str, dict[str, str]] = {}
+    # For compute nodes of another architecture.
+    python: str | None = None
     # Paths in the snapshot cache: by server fingerprint, and by point folder.
     assets: dict[str, dict[str, str]] = {}
 
@@ -54,16 +62,25 @@ class Journal(Stored, kw_only=True):
     retries: list[str] = []
     ended_s: float | None = None
 
+    def add_failure(self, reason: str, message: str, points: Iterable[Point]) -> None:
+        keys = [point.key for point in points]
+        self.failures.append(Failure(reason=reason, message=redact(message), points=keys, at_s=time.time()))
+
 
 class Job:
     def __init__(self, run: Run, name: str) -> None:
         self.run = run
         self.name = name
         self.folder: Path = run.jobs / name
+        self.frozen_file = self.folder / "frozen.json"
         self.order_file = self.folder / "order.json"
         self.journal_file = self.folder / "journal.json"
         # The only declared output of `serve`.
         self.marker = self.folder / "served"
+
+    @classmethod
+    def at(cls, folder: Path) -> "Job":
+        return cls(Run(folder.parents[1]), folder.name)
 
     def order(self) -> Order:
         return read_json(self.order_file, Order)
@@ -75,6 +92,11 @@ class Job:
 
     def save(self, journal: Journal) -> None:
         write_json(self.journal_file, journal)
+
+    def fail(self, reason: str, message: str, points: Iterable[Point]) -> None:
+        journal = self.journal()
+        journal.add_failure(reason, message, points)
+        self.save(journal)
 
 
 def jobs_of(run: Run) -> list[Job]:

@@ -72,6 +72,8 @@ class Server(Struct, frozen=True, kw_only=True):
     processes: list[Process] = []
     # Every port to allocate, with its node. "" is `@port@`.
     ports: dict[str, int] = {}
+    # Where an engine adds offsets to a port: how many consecutive ports start there.
+    port_spans: dict[str, int] = {}
     # With a node for the client alone, that is node 0.
     nodes: int = 1
     # To book on each node.
@@ -159,5 +161,10 @@ class Plan(Stored, kw_only=True):
     purpose: Literal["measure", "qualify"] = "measure"
     # Each recipe after `extends`, by name.
     recipes: dict[str, dict[str, Any]] = {}
+    # By recipe name. A sweep refuses a plan that has any.
+    todo: dict[str, str] = {}
     servers: dict[str, Server] = {}
     points: list[Point] = []
+
+    def site_of(self, server: Server) -> dict[str, Any]:
+        return self.pools[server.pool] if server.pool else self.site

@@ -44,6 +44,9 @@ class Recipe(Strict):
     labels: dict[str, Text] = Field(
         {}, description="Carried into the results, and into `export`. Not part of a point's identity."
     )
+    todo: Text | None = Field(
+        None, description="What the recipe still lacks. `plan` shows it, and a sweep refuses the recipe."
+    )
 
     @model_validator(mode="after")
     def _names_are_free(self) -> Self:

@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraints constraints.txt
+# Slurm and pipeline tests mostly wait, so there are more workers than cores.
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal -ra
+
+.PHONY: run test test-slow lint dry-run bench reference lock
+
+run: .venv/for-run  ## Benchmark a small real model on the CPU
+	@$(BIN)/snakemake --quiet rules host $(ARGS)
+
+test: .venv/for-test  ## Run the tests
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/for-test  ## Run the tests of large third-party tools
+	$(PYTEST) -m slow $(ARGS)
+
+lint: .venv/for-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/snakefmt --check Snakefile workflow/Snakefile rules
+	$(BIN)/mypy
+
+dry-run: .venv/for-run  ## Plan every shipped recipe and profile, without running anything
+	$(BIN)/snakemake --dry-run --quiet all --config recipes=recipes run=dry-run
+	$(BIN)/snakemake --dry-run --quiet all --profile h100 --config run=dry-run
+	$(BIN)/snakemake --dry-run --quiet all --profile mi355x --config run=dry-run
+
+bench: .venv/for-test  ## Time tokensweep beside its peers; ONLY=client picks one benchmark
+	$(BIN)/python -m tests.benchmarks $(ONLY)
+
+reference: .venv/for-run  ## Write the JSON schemas and docs/reference.md from the models
+	$(BIN)/python -m tokensweep.spec.reference
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+		pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@echo "Creating .venv"
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/for-run: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing tokensweep into .venv"
+	@$(UV) --compile-bytecode --editable '.[cpu]'
+	@$(BIN)/python -m compileall -q workflow/tokensweep
+	@touch $@
+
+.venv/for-test: .venv/for-run
+	@echo "Installing the test tools"
+	@$(UV) --compile-bytecode --editable '.[cpu,dev]'
+	@touch $@

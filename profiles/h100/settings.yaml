@@ -1,0 +1,2 @@
+site: h100
+recipes: recipes/pilot/dsv41flash-h100.yaml

@@ -1,0 +1,2 @@
+site: mi355x
+recipes: recipes/sglang-mi355x.yaml

@@ -1,0 +1,34 @@
+rule prepare:
+    """Fill the snapshot cache with all that one job needs."""
+    localrule: sweep.prepare_is_local
+    input:
+        frozen=f"{JOB}/frozen.json",
+    output:
+        order=f"{JOB}/order.json",
+    log:
+        f"{JOB}/prepare.log",
+    wildcard_constraints:
+        run=sweep.run_pattern,
+        job=sweep.job_pattern,
+    resources:
+        **sweep.resources("prepare"),
+    shell:
+        script("prepare") + " {input.frozen:q} > >(tee {log:q} >&2) 2>&1"
+
+
+rule serve:
+    """Boot one server and capture its points. The evidence is no output, so Snakemake never deletes it."""
+    input:
+        order=f"{JOB}/order.json",
+    output:
+        marker=f"{JOB}/served",
+    log:
+        f"{JOB}/serve.log",
+    wildcard_constraints:
+        run=sweep.run_pattern,
+        job=sweep.job_pattern,
+    threads: sweep.serve_threads
+    resources:
+        **sweep.resources("serve"),
+    shell:
+        script("serve") + " {input.order:q} $PPID"

@@ -1,0 +1,37 @@
+"""`tokensweep cache`."""
+
+import time
+from argparse import ArgumentParser, Namespace
+
+from tokensweep.cache.entries import Cache, Listing, cache_root
+from tokensweep.resolve.sites import load_site
+from tokensweep.sweep.settings import load_settings
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "action", choices=("list", "prune"), help="`prune` frees what no run's folder still uses"
+    )
+    parser.add_argument(
+        "--site", metavar="NAME", help="whose cache (default: the site in config/config.yaml)"
+    )
+    parser.add_argument("-n", "--dry-run", action="store_true", help="only show what `prune` would free")
+
+
+def _megabytes(*items: Listing) -> float:
+    return sum(size for item in items for size in item.manifest.sizes.values()) / 1e6
+
+
+def run(arguments: Namespace) -> int:
+    cache = Cache(cache_root(load_site(arguments.site or load_settings({}).site).cache))
+    pruning = arguments.action == "prune"
+    items = cache.prune(dry_run=arguments.dry_run) if pruning else cache.listing()
+    for item in items:
+        day = time.strftime("%Y-%m-%d", time.localtime(item.manifest.created_s))
+        users = f"{len(item.runs)} run{'s' * (len(item.runs) > 1)}" if item.runs else "unused"
+        print(
+            f"{item.folder.parent.name:13} {_megabytes(item):10,.1f} MB  {day}  {users:8} {item.manifest.label}"
+        )
+    verb = "Holds" if not pruning else "Would free" if arguments.dry_run else "Freed"
+    print(f"{verb} {_megabytes(*items):,.1f} MB in {len(items)} entries: {cache.root}")
+    return 0

@@ -1,0 +1,99 @@
+"""`tokensweep plan`."""
+
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tokensweep.resolve.planner import make_plan
+from tokensweep.resolve.schedule import Booking, book
+from tokensweep.run.plan import Plan, Process
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("recipes", nargs="+", metavar="RECIPE", help="a file, folder or glob")
+    parser.add_argument("--site", default="local", metavar="NAME", help="in config/sites/ (default: local)")
+    parser.add_argument("--json", action="store_true")
+
+
+def _boots(plan: Plan) -> list[Booking]:
+    """With the servers of recipes that have no workload yet."""
+    used = {point.server for point in plan.points}
+    idle = [Booking(name[:10], server, [], 0) for name, server in plan.servers.items() if name not in used]
+    return book(plan, plan.points) + idle
+
+
+def _as_data(boot: Booking) -> dict[str, Any]:
+    server = boot.server
+    keys = ("recipe", "variant", "kind", "concurrency", "rate", "repeat", "folder", "fingerprint")
+    return {
+        "job": boot.name,
+        "fingerprint": server.fingerprint,
+        "engine": server.engine,
+        "model": server.model,
+        "pool": server.pool,
+        "nodes": server.nodes,
+        "gpus": server.total_gpus,
+        "gpus_by_role": server.gpus,
+        "minutes": round(boot.seconds / 60, 1),
+        "gpu_hours": round(boot.gpu_hours, 2),
+        "commands": [process.argv for process in server.processes],
+        "processes": [
+            {key: getattr(process, key) for key in ("name", "role", "node", "gpus", "image", "env", "files")}
+            for process in server.processes
+        ],
+        "points": [
+            {"workload": point.name} | {key: getattr(point, key) for key in keys} for point in boot.points
+        ],
+    }
+
+
+def _process_lines(process: Process) -> Iterator[str]:
+    gpus = f", GPUs {','.join(map(str, process.gpus))}" if process.gpus else ""
+    span = f" to {process.node + process.span - 1}" if process.span > 1 else ""
+    yield f"  node {process.node}{span}: {process.name}{gpus}{f', in {process.image}' if process.image else ''}"
+    yield "    " + " ".join(
+        [*(f"{k}={shlex.quote(v)}" for k, v in process.env.items()), shlex.join(process.argv)]
+    )
+    for name, text in process.files.items():
+        yield f"    @files@/{name}:"
+        yield from (f"      {line}" for line in text.splitlines())
+
+
+def _lines(plan: Plan, boots: list[Booking]) -> Iterator[str]:
+    for boot in boots:
+        server = boot.server
+        size = f"{server.nodes} node{'s' * (server.nodes > 1)}, {server.total_gpus} GPUs"
+        where = f" on {server.pool}" if server.pool else "" if server.processes else f" at {server.url}"
+        yield f"{boot.name}: {server.engine}{where}, {size}, up to {boot.seconds / 60:.0f} min"
+        for process in sorted(server.processes, key=lambda process: process.node):
+            yield from _process_lines(process)
+        yield from (f"  - {point.folder}" for point in boot.points)
+        yield ""
+    yield from (
+        f"unsupported: {point.folder}: {point.unsupported}" for point in plan.points if point.unsupported
+    )
+    yield from plan.todo.values()
+    hours = sum(boot.gpu_hours for boot in boots)
+    yield f"Points: {len(plan.points)}. Boots: {len(boots)}. GPU-hours, at most: {hours:.1f}. Site: {plan.site_name}."
+
+
+def run(arguments: Namespace) -> int:
+    plan = make_plan(arguments.recipes, arguments.site)
+    boots = _boots(plan)
+    if arguments.json:
+        whole = {
+            "schema_version": plan.schema_version,
+            "site": plan.site_name,
+            "gpu_hours": round(sum(boot.gpu_hours for boot in boots), 2),
+            "servers": [_as_data(boot) for boot in boots],
+            "unsupported": {point.folder: point.unsupported for point in plan.points if point.unsupported},
+            "todo": plan.todo,
+        }
+        sys.stdout.write(msgspec.json.format(msgspec.json.encode(whole), indent=1).decode() + "\n")
+    else:
+        print("\n".join(_lines(plan, boots)))
+    return 0

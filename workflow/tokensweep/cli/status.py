@@ -1,0 +1,105 @@
+"""`tokensweep status`."""
+
+import contextlib
+import time
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from collections.abc import Iterator
+
+from tokensweep.cache.locks import holder, is_held
+from tokensweep.derive.standing import NOT_ITS_FAULT, Ledger, Standing
+from tokensweep.errors import Fault, InputError
+from tokensweep.files import read_json
+from tokensweep.results.outcome import Outcome
+from tokensweep.run.jobs import Job, jobs_of
+from tokensweep.run.layout import RESULTS, Run
+from tokensweep.run.plan import Point
+from tokensweep.slurm import queue
+
+_MOST_LINES = 40
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "run", nargs="?", metavar="RUN", help="a run's name or folder (default: main, or the latest)"
+    )
+    parser.add_argument("--all", action="store_true", help="list every point, however many")
+
+
+def _default_run() -> str:
+    plans = sorted(
+        RESULTS.glob("*/plan.json"), key=lambda path: (path.parent.name == "main", path.stat().st_mtime)
+    )
+    if not plans:
+        raise InputError(f"There is no run under {RESULTS}/ yet. Start one with `snakemake`.")
+    return str(plans[-1].parent)
+
+
+def _doing(job: Job) -> tuple[str, str | None]:
+    journal = job.journal()
+    if not journal.spans or journal.ended_s:
+        return "", None
+    span = journal.spans[-1]
+    return f"{span.point or span.activity} for {(time.time() - span.started_s) / 60:.1f} min", span.point
+
+
+def _job_lines(run: Run, on_slurm: bool, running: set[str | None]) -> Iterator[str]:
+    live = is_held(run.state / "lock")
+    yield f"Snakemake is running: {holder(run.state / 'lock')}" if live else "Snakemake is not running."
+    if on_slurm:
+        try:
+            found = queue.live(run)
+        except Fault as fault:
+            found = []
+            yield f"The queue is unknown. {fault.message}"
+        for job, entry in found:
+            doing, point = _doing(job)
+            running.add(point)
+            where = f"on {entry.nodes}" if entry.nodes else f"({entry.reason})"
+            yield f"Slurm job {entry.id}: {entry.state} {where}, {entry.time_left} left{doing and ': '}{doing}"
+    elif live:
+        begun = [job for job in jobs_of(run) if job.journal_file.exists()]
+        for job in sorted(begun, key=lambda job: job.journal_file.stat().st_mtime)[-1:]:
+            doing, point = _doing(job)
+            running.add(point)
+            yield from [f"Job {job.name}: {doing}"] * bool(doing)
+
+
+def _state(run: Run, point: Point, standing: Standing) -> tuple[str, str]:
+    if point.unsupported:
+        return "unsupported", point.unsupported
+    if not standing.completed:
+        state = "missing" if standing.reason in NOT_ITS_FAULT else "failed"
+        return state, "" if standing.reason == "not_measured" else f"{standing.reason}: {standing.message}"
+    with contextlib.suppress(FileNotFoundError):
+        result = read_json(run.result_file(point), Outcome)
+        if result.evidence == f"raw/{standing.completed.folder.name}":
+            return result.status, ", ".join(result.reasons)
+    return "captured", ""
+
+
+def run(arguments: Namespace) -> int:
+    found = Run.find(arguments.run or _default_run())
+    plan, ledger = found.plan(), Ledger(found)
+    running: set[str | None] = set()
+    jobs = list(_job_lines(found, bool(plan.site.get("slurm")), running))
+    rows = [
+        (
+            point.folder,
+            *(("running", "") if point.folder in running else _state(found, point, ledger.standing(point))),
+        )
+        for point in plan.points
+    ]
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(row[1] for row in rows).items())
+    print(f"{found.folder}: {counts}", *jobs, sep="\n")
+    shown = (
+        rows
+        if arguments.all or len(rows) <= _MOST_LINES
+        else [row for row in rows if row[2] or row[1] == "running"][:_MOST_LINES]
+    )
+    width = max((len(row[0]) for row in shown), default=0)
+    for folder, state, why in shown:
+        print(f"  {folder:{width}}  {state:8} {' '.join(why.split())}".rstrip())
+    if len(shown) < len(rows):
+        print(f"  and {len(rows) - len(shown)} more; `--all` lists them")
+    return 0

@@ -1,0 +1,1 @@
+"""Container runtimes, each a module with the interface in `runtime`."""

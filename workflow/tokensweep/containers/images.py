@@ -1,0 +1,40 @@
+"""From a recipe's `image` to a file that the site's runtime can run."""
+
+from pathlib import Path
+
+from tokensweep.cache.store import Store
+from tokensweep.containers.registry import Reference, resolve_digest
+from tokensweep.containers.runtime import runtime_named
+from tokensweep.errors import Fault
+
+_FILES = (".sqsh", ".sif", ".tar")
+
+
+def is_file(image: str) -> bool:
+    return image.startswith(("/", "./", "../", "~")) or image.endswith(_FILES)
+
+
+def image_for(image: str, store: Store) -> str:
+    name, architecture = store.site["container"], store.interpreter.architecture
+    runtime = runtime_named(name)
+    if is_file(image):
+        path = store.snapshot(str(Path(image).expanduser().absolute()), None)
+        # Apptainer also runs a plain squashfs image.
+        if (
+            path.suffix in _FILES
+            and path.suffix != runtime.SUFFIX
+            and (name, path.suffix) != ("apptainer", ".sqsh")
+        ):
+            raise Fault(
+                "bad_image",
+                f"{name} cannot run {image}. Use a {runtime.SUFFIX} file, or correct the site's `container`.",
+            )
+        return str(path)
+    named = Reference.parse(image)
+    pinned = named._replace(version=store.pins.pin(image, lambda: resolve_digest(named, architecture)))
+    file = f"image{runtime.SUFFIX}"
+    key = [pinned, architecture, runtime.SUFFIX]
+    return str(
+        store.entry("images", image, key, lambda folder: runtime.fetch(pinned, architecture, folder / file))
+        / file
+    )

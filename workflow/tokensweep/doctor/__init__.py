@@ -1,0 +1,1 @@
+"""Checks a site before any GPU is booked."""

@@ -1,0 +1,1 @@
+"""Fills the snapshot cache, so that no GPU waits for a download."""

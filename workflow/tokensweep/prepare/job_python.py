@@ -1,0 +1,29 @@
+"""tokensweep itself, with Snakemake, for compute nodes of another architecture."""
+
+import shutil
+from importlib.metadata import distributions, requires
+from pathlib import Path
+
+from tokensweep.cache.environments import build_environment, site_packages
+from tokensweep.cache.store import Store
+from tokensweep.source import PACKAGE, code_digest
+
+
+def job_python(store: Store) -> Path:
+    """The same code and the same versions as on the login node."""
+    installed = {found.name: found.version for found in distributions()}
+    versions = sorted(f"{name}=={version}" for name, version in installed.items() if name != "tokensweep")
+    extras = ['extra == "cpu"'] if "xllamacpp" in installed else []
+    needs = [need.partition(";") for need in requires("tokensweep") or []]
+    wanted = [need for need, _, marker in needs if not marker or marker.strip().replace("'", '"') in extras]
+
+    def build(folder: Path) -> None:
+        (constraints := folder / "constraints.txt").write_text("\n".join(versions))
+        build_environment(folder, store.interpreter, ["--constraints", str(constraints), *wanted])
+        target = site_packages(folder, store.interpreter) / "tokensweep"
+        shutil.copytree(PACKAGE, target, ignore=shutil.ignore_patterns("__pycache__"))
+
+    key = [code_digest(), versions, *store.interpreter]
+    return (
+        store.entry("environments", f"tokensweep-{store.interpreter.architecture}", key, build) / "bin/python"
+    )

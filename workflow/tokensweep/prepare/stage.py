@@ -1,0 +1,87 @@
+"""The `prepare` rule: everything that one job will need, fetched and built without a GPU."""
+
+import json
+import os
+from pathlib import Path
+
+from tokensweep.cache.store import Store
+from tokensweep.containers.images import image_for
+from tokensweep.engines.weights import model_path
+from tokensweep.errors import Fault, InputError
+from tokensweep.files import fingerprint, read_json, write_json
+from tokensweep.kinds import kind, spec_of
+from tokensweep.prepare.job_python import job_python
+from tokensweep.run.jobs import Job, Order
+from tokensweep.run.plan import Point, Server
+
+
+def prepare(job: Job) -> None:
+    order = read_json(job.frozen_file, Order)
+    try:
+        _fill(order, Store(job.run.pins, order.site))
+    except (Fault, InputError) as error:
+        job.fail(getattr(error, "reason", "bad_input"), str(error), order.points)
+        raise
+    write_json(job.order_file, order)
+
+
+def _fill(order: Order, store: Store) -> None:
+    _check_aliases(order)
+    # The small things first: a bad trace or tokenizer should not wait behind a terabyte of weights.
+    for point in order.points:
+        server = order.servers[point.server]
+        store.pins.used = {}
+        _check_context(point, server, store)
+        order.assets[point.folder] = kind(point.kind).prepare(point, server, store, salt_for(point, server))
+        order.pins[point.folder] = store.pins.used
+    for server in order.servers.values():
+        store.pins.used = {}
+        order.assets[server.fingerprint] = _server_assets(server, store)
+        order.pins[server.fingerprint] = store.pins.used
+    if store.interpreter.foreign:
+        order.python = str(job_python(store))
+
+
+def salt_for(point: Point, server: Server) -> str:
+    """A server that we boot starts with an empty prefix cache. An endpoint may remember any earlier run."""
+    return point.folder if server.processes else os.urandom(8).hex()
+
+
+def _check_aliases(order: Order) -> None:
+    for server in order.servers.values():
+        used = {"models": [server.model.id], "images": [p.image for p in server.processes if p.image]}
+        for key, names in used.items():
+            if unfilled := [name for name in names if order.site[key].get(name, name) is None]:
+                raise InputError(f"The site's {key}.{unfilled[0]} is empty. Fill it in, in the site's file.")
+
+
+def _server_assets(server: Server, store: Store) -> dict[str, str]:
+    images = sorted({process.image for process in server.processes if process.image})
+    assets = {f"image:{image}": image_for(image, store) for image in images}
+    if weights := model_path(server, store):
+        assets["model_path"] = str(weights)
+    if server.total_gpus:
+        key = fingerprint([server.engine, sorted(assets.values()), os.getuid()])
+        assets["compile_cache"] = str(store.cache.writable("compiled", key))
+    return assets
+
+
+def _check_context(point: Point, server: Server, store: Store) -> None:
+    """Where no flag sets the context, these engines take it from the model."""
+    if server.context_tokens or server.engine not in ("vllm", "sglang") or point.kind != "fixed":
+        return
+    path: Path = store.tokenizer(server.model) / "config.json"
+    config = (
+        json.loads(path.read_bytes()) if path.exists() and server.model.tokenizer == server.model.id else {}
+    )
+    limit = (
+        None
+        if config.get("rope_scaling") or config.get("rope_parameters")
+        else config.get("max_position_embeddings")
+    )
+    needed = spec_of(point.kind).model_validate(point.spec).context_tokens()
+    if limit and needed and needed > limit:
+        raise InputError(
+            f"{point.recipe}: workloads.{point.name}: a prompt and its reply take {needed} tokens, and the "
+            f"model's context is {limit}. Shorten `isl` or `osl`."
+        )

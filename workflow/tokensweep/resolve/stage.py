@@ -1,0 +1,75 @@
+"""What an invocation has to do, and the `resolve` rule, which freezes that."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from tokensweep.cache.pins import Pins
+from tokensweep.derive.standing import Ledger
+from tokensweep.errors import Fault, InputError
+from tokensweep.files import fingerprint, write_json
+from tokensweep.resolve.planner import make_plan
+from tokensweep.resolve.schedule import book
+from tokensweep.resolve.sites import check_runnable_from_here
+from tokensweep.run.jobs import Job, Order, jobs_of
+from tokensweep.run.layout import RESULTS, Run
+from tokensweep.spec.settings import Settings
+
+
+class Agenda:
+    """The plan against the evidence, which is listed once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.run = run = Run(RESULTS / settings.run)
+        self.plan = plan = make_plan([settings.recipes], settings.site, Pins(run.pins))
+        plan.purpose = settings.purpose
+        if plan.todo:
+            raise InputError("\n".join(plan.todo.values()) + "\nDo that, and remove the `todo` key.")
+        for server in plan.servers.values():
+            slurm = plan.site_of(server)["slurm"]
+            if slurm and server.nodes > (slurm["max_nodes"] or server.nodes):
+                recipe = next(point.recipe for point in plan.points if point.server == server.fingerprint)
+                raise InputError(
+                    f"{recipe}: server: needs {server.nodes} nodes, and the site's "
+                    f"`slurm.max_nodes` is {slurm['max_nodes']}. Raise that, or use fewer workers."
+                )
+        check_runnable_from_here(settings.site, plan.site)
+        ledger = Ledger(run)
+        self.standings = {point.folder: ledger.standing(point) for point in plan.points}
+        self.bookings = book(
+            plan,
+            (point for point in plan.points if self.standings[point.folder].is_open(settings.max_attempts)),
+            (job.name for job in jobs_of(run) if job.frozen_file.exists()),
+        )
+        # Fixed in name, so that a change of plan does not by itself make every point's rules run.
+        self.resolved = run.state / "resolved"
+        self.current = run.state / f"resolved-{fingerprint(msgspec.json.encode(plan).decode())}"
+
+    def outputs(self) -> list[Path]:
+        frozen = [Job(self.run, booking.name).frozen_file for booking in self.bookings]
+        return [self.resolved, self.current, *frozen]
+
+
+def resolve(settings: Settings, expected: list[Path]) -> None:
+    agenda = Agenda(settings)
+    run, plan = agenda.run, agenda.plan
+    if agenda.outputs() != expected:
+        raise Fault(
+            "plan_changed", "The recipes or results changed while the sweep was starting. Run it again."
+        )
+    for marker in run.state.glob("resolved-*"):
+        marker.unlink()
+    write_json(run.plan_file, plan)
+    for booking in agenda.bookings:
+        order = Order(
+            site=plan.site_of(booking.server),
+            source=plan.source,
+            servers={booking.server.fingerprint: booking.server},
+            points=booking.points,
+            seconds=booking.seconds,
+            slurm_conf=os.environ.get("SLURM_CONF"),
+        )
+        write_json(Job(run, booking.name).frozen_file, order)
+    agenda.resolved.touch()
+    agenda.current.touch()

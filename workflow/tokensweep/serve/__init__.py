@@ -1,0 +1,1 @@
+"""Inside the allocation: boots a server, captures each point, tears down."""

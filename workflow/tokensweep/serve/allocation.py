@@ -1,0 +1,135 @@
+"""The job's nodes, and how a process is started on one: directly, through `srun`, or in a container."""
+
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from tokensweep.containers.runtime import Container, runtime_named
+from tokensweep.errors import Fault
+from tokensweep.process.supervised import Supervised
+from tokensweep.run.capture import Gpu, Node
+from tokensweep.serve import node as on_node
+from tokensweep.slurm import queue
+
+T = TypeVar("T")
+
+_VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
+
+
+class Nodes:
+    def __init__(self, site: dict[str, Any], mounts: Sequence[str] = ()) -> None:
+        self.site = site
+        self.mounts = list(mounts)
+        self.slurm_job = os.environ.get("SLURM_JOB_ID") if site["slurm"] else None
+        self.ends_at_s: float | None = None
+        self.names = [socket.gethostname()]
+        self.nodes: list[Node] = []
+        if self.slurm_job:
+            entry = next(entry for entry in queue.entries() if entry.id == self.slurm_job)
+            self.names = queue.hostnames(entry.nodes)
+            # The batch script runs on the first node unless the cluster is set up otherwise.
+            self.names.sort(key=lambda name: name != os.environ.get("SLURMD_NODENAME"))
+            left_s = queue.seconds(entry.time_left)
+            self.ends_at_s = None if left_s is None else time.time() + left_s
+
+    def _srun(self, names: Sequence[str], tasks: int = 1) -> list[str]:
+        return [
+            *(
+                "srun",
+                f"--jobid={self.slurm_job}",
+                "--overlap",
+                "--cpu-bind=none",
+                "--unbuffered",
+                "--export=ALL",
+            ),
+            *(f"--nodes={len(names)}", f"--ntasks={len(names) * tasks}", f"--ntasks-per-node={tasks}"),
+            f"--nodelist={','.join(names)}",
+        ]
+
+    def ask(self, node: int, question: Callable[..., T], *arguments: Any) -> T:
+        """Calls a function of `serve.node` on that node."""
+        if node == 0:
+            return question(*arguments)
+        argv = [sys.executable, "-m", on_node.__name__, question.__name__, json.dumps(arguments)]
+        answer = queue.ask(*self._srun([self.names[node]]), "--input=none", *argv)
+        return cast(T, json.loads(answer.rpartition(on_node.ANSWER)[2]))
+
+    def ask_all(self, question: Callable[..., T], *arguments: Any) -> list[T]:
+        with ThreadPoolExecutor(32) as pool:
+            return list(pool.map(lambda node: self.ask(node, question, *arguments), range(len(self.names))))
+
+    def survey(self) -> None:
+        interface = self.site["interface"]
+        self.nodes = []
+        for name, found in zip(
+            self.names, self.ask_all(on_node.survey, self.site["vendor"], interface), strict=True
+        ):
+            if len(self.names) == 1:
+                address = "127.0.0.1"
+            elif not (
+                address := found["address"] if interface else socket.gethostbyname(queue.address_of(name))
+            ):
+                raise Fault(
+                    "no_interface",
+                    f"{name} has no IPv4 address on {interface}. Correct the site's `interface`.",
+                )
+            gpus = msgspec.convert(found["gpus"], list[Gpu])
+            self.nodes.append(Node(name=name, address=address, gpus=gpus, driver=found["driver"]))
+
+    def _devices(self, node: int, gpus: Sequence[int] | None) -> list[Gpu]:
+        known = self.nodes[node].gpus
+        # Where no GPU can be seen from here, the engine is left to say what it finds.
+        return known if gpus is None else [known[i] if known else Gpu(device=str(i)) for i in gpus]
+
+    def start(
+        self,
+        argv: Sequence[str],
+        log: Path,
+        *,
+        node: int = 0,
+        env: Mapping[str, str] | None = None,
+        gpus: Sequence[int] | None = None,
+        image: str | None = None,
+        span: int = 1,
+        tasks: int = 1,
+        secrets: Sequence[str] = (),
+        exit_file: Path | None = None,
+    ) -> Supervised:
+        names, devices = self.names[node : node + span], self._devices(node, gpus)
+        own = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} | dict(env or {})
+        if gpus:
+            own[_VISIBLE[self.site["vendor"]]] = ",".join(gpu.device for gpu in devices)
+        outer: dict[str, str | None] = dict(own)
+        if gpus and self.site["vendor"] == "amd":
+            # Slurm sets these too, and HIP would apply them again to what ROCr has already filtered.
+            outer |= dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"))
+        step: list[str] = ["--mpi=pmix", "--oversubscribe", "--kill-on-bad-exit"] if span * tasks > 1 else []
+        cleanup: list[str] = []
+        if image:
+            mounts = list(dict.fromkeys([*self.mounts, *self.site["mounts"]]))
+            container = Container(image, list(argv), own, list(secrets), mounts, devices, self.site["vendor"])
+            launch = runtime_named(self.site["container"]).launch(container)
+            argv, cleanup, step = launch.argv, launch.cleanup, step + launch.srun_flags
+            outer = {name: value for name, value in outer.items() if value is None} | launch.env
+        via: list[str] = []
+        if step:
+            if not self.slurm_job:
+                raise Fault("needs_slurm", "Pyxis and MPI launches need a Slurm site. Run with its profile.")
+            # `env` comes after `srun`, which would overwrite the visible devices.
+            unset = [f"--unset={name}" for name, value in outer.items() if value is None]
+            assigned = [f"{name}={value}" for name, value in own.items()]
+            argv = [*self._srun(names, tasks), *step, "env", *unset, *assigned, *argv]
+            outer = {name: value for name, value in outer.items() if name not in own or name == on_node.MARK}
+        elif node:
+            via = self._srun(names)
+        return Supervised(
+            argv, log, env=outer, via=via, cleanup=cleanup, secrets=secrets, exit_file=exit_file
+        )

@@ -1,0 +1,147 @@
+"""Brings a fleet to the point where it has answered a real completion."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable
+from itertools import groupby
+from urllib.parse import urlsplit
+
+from tokensweep.client.http import fetch
+from tokensweep.client.probe import Facts, probe
+from tokensweep.engines.readiness import holds
+from tokensweep.errors import Fault
+from tokensweep.files import write_text
+from tokensweep.run.capture import Target
+from tokensweep.run.plan import Probe
+from tokensweep.serve import node as on_node
+from tokensweep.serve.fleet import Fleet
+from tokensweep.serve.progress import Progress
+
+_POLL_S = 0.1
+_PROBE_TIMEOUT_S = 5
+# The first completion may compile kernels.
+COMPLETION_TIMEOUT_S = 120
+_ENDPOINT_PATIENCE_S = 10
+_VERSION_TIMEOUT_S = 120
+
+
+def _listening(url: str) -> bool:
+    address = urlsplit(url)
+    with contextlib.suppress(OSError), socket.create_connection((address.hostname, address.port or 80), 2):
+        return True
+    return False
+
+
+class Boot:
+    """`interrupt` raises when the job has been told to stop."""
+
+    def __init__(self, fleet: Fleet, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
+        self.fleet, self._interrupt, self._say = fleet, interrupt, say
+        server = self.server = fleet.server
+        self.target = Target(
+            url=fleet.bind(server.url),
+            model=fleet.bind(server.served_name),
+            api_key_env=server.api_key_env,
+            headers=server.headers,
+            metrics_urls=[fleet.bind(url) for url in server.metrics_urls],
+        )
+        self.version: str | None = None
+        self._progress = Progress(
+            server.stall_timeout_s, lambda: fleet.nodes.ask_all(on_node.activity, fleet.mark)
+        )
+        self._began_s = self._said_s = time.monotonic()
+        self._timeout_s = server.boot_timeout_s if server.processes else _ENDPOINT_PATIENCE_S
+        self._owned = not server.processes
+        self._detail = ""
+
+    def run(self) -> Facts:
+        workers = [
+            process for process in self.server.processes if process.role not in ("frontend", "service")
+        ]
+        with contextlib.ExitStack() as stack:
+            asked = None
+            if workers and self.server.version_argv:
+                asked = stack.enter_context(
+                    self.fleet.launch(workers[0], self.server.version_argv, "version")
+                )
+            self._start_stages()
+            self._until("its port to open", self._port_is_ours)
+            self._until("a completion", self._completes)
+            if asked and asked.wait(_VERSION_TIMEOUT_S) == 0:
+                self.version = (
+                    asked.log.read_text(errors="replace").strip().rpartition("\n")[2].strip() or None
+                )
+        return self._facts
+
+    def _start_stages(self) -> None:
+        in_order = sorted(self.server.processes, key=lambda process: process.stage)
+        for _, stage in groupby(in_order, key=lambda process: process.stage):
+            for process, child in [(process, self.fleet.start(process)) for process in stage]:
+                if process.once:
+                    self._until(f"{process.name} to finish", lambda child=child: child.poll() == 0)  # type: ignore[misc]
+                for condition in process.probes:
+                    self._until(process.name, lambda condition=condition: self._holds(condition))  # type: ignore[misc]
+
+    def _until(self, what: str, ready: Callable[[], bool]) -> None:
+        while True:
+            self._interrupt()
+            self.fleet.check("boot_failed")
+            if ready():
+                return
+            now = time.monotonic()
+            if now - self._began_s > self._timeout_s:
+                event = f"The server was not ready after {self._timeout_s:g} s (`server.boot_timeout`)"
+                if not self.server.processes:
+                    raise Fault("endpoint_unavailable", f"{self.target.url} does not answer. {self._detail}")
+                raise self._stuck("boot_timeout", event, what)
+            if self._progress.stalled(self.fleet.logs()):
+                event = f"The boot made no progress for {self.server.stall_timeout_s:g} s (`server.stall_timeout`)"
+                raise self._stuck("boot_stalled", event, what)
+            if now - self._said_s > 60:
+                self._said_s = now
+                self._say(f"booting for {(now - self._began_s) / 60:.0f} min, waiting for {what}")
+            # Slower as the boot wears on: each poll is a line in some engines' logs.
+            time.sleep(min(1.0, _POLL_S + (now - self._began_s) / 100))
+
+    def _stuck(self, reason: str, event: str, what: str) -> Fault:
+        nodes, path = self.fleet.nodes, self.fleet.folder / "processes.txt"
+        doings = zip(nodes.names, nodes.ask_all(on_node.doings, self.fleet.mark), strict=True)
+        write_text(path, "".join(f"== {name}\n{text}\n" for name, text in doings))
+        return self.fleet.fault(
+            reason,
+            f"{event}, waiting for {what}{self._detail and ': '}{self._detail.rstrip('.')}. What each process was doing: {path}",
+        )
+
+    def _port_is_ours(self) -> bool:
+        if not self._owned and _listening(self.target.url):
+            port = int(self.fleet.values["port"])
+            if not self.fleet.nodes.ask(self.server.ports[""], on_node.owns_port, self.fleet.mark, port):
+                self.fleet.check("boot_failed")
+                raise Fault(
+                    "foreign_listener",
+                    f"Port {port} is held by a process that this job did not start. It was neither measured "
+                    "nor stopped. If the command starts a container, use `server.image` instead; else run again.",
+                )
+            self._owned = True
+        return self._owned
+
+    def _holds(self, condition: Probe) -> bool:
+        url = self.fleet.bind(condition.url)
+        if urlsplit(url).netloc == urlsplit(self.target.url).netloc and not self._port_is_ours():
+            return False
+        if url.startswith("tcp://"):
+            return _listening(url)
+        with contextlib.suppress(OSError, Fault):
+            return holds(condition, *fetch(url, timeout_s=_PROBE_TIMEOUT_S))
+        return False
+
+    def _completes(self) -> bool:
+        try:
+            self._facts = probe(self.target, min(COMPLETION_TIMEOUT_S, self.server.boot_timeout_s))
+        except Fault as fault:
+            if fault.reason != "not_ready":
+                raise
+            self._detail = fault.message
+            return False
+        return True

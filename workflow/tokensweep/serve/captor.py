@@ -1,0 +1,87 @@
+"""Runs one capture in a forked child, which can be killed whatever it is doing.
+
+A fork starts with every module already imported, so the server does not idle through a Python start-up.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+
+import psutil
+
+from tokensweep.errors import Fault, InputError
+from tokensweep.kinds import kind
+from tokensweep.run.capture import Capture
+from tokensweep.run.evidence import Window
+
+_WATCH_S = 0.1
+_HELPERS_END_S = 45
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    wait([parent.sentinel])
+    os.killpg(0, signal.SIGKILL)
+
+
+def _child(capture: Capture, answers: Connection) -> None:
+    os.setsid()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        answers.send(kind(capture.point.kind).capture(capture))
+    except Fault as fault:
+        answers.send(fault)
+    except InputError as error:
+        answers.send(Fault("bad_input", str(error)))
+    except Exception as error:  # Whatever broke, the other points go on.
+        traceback.print_exc()
+        answers.send(Fault("client_crashed", f"The client failed, not the server: {error!r}."))
+
+
+def run_capture(capture: Capture, watch: Callable[[], None]) -> Window:
+    """`watch` is called ten times a second, and raises to end the capture."""
+    context = multiprocessing.get_context("fork")
+    answers, theirs = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(capture, theirs))
+    child.start()
+    theirs.close()
+    deadline = time.monotonic() + capture.point.deadline_s
+    try:
+        while not wait([answers, child.sentinel], _WATCH_S):
+            watch()
+            if time.monotonic() > deadline:
+                raise Fault("deadline", f"The capture had not ended after {capture.point.deadline_s:.0f} s.")
+        answer = None
+        with contextlib.suppress(EOFError):
+            answer = answers.recv() if answers.poll() else None
+        if isinstance(answer, Window):
+            return answer
+        raise answer or Fault("client_crashed", "The client was killed, perhaps for lack of memory.")
+    finally:
+        answers.close()
+        _kill(child.pid or 0)
+        child.join()
+
+
+def _kill(pid: int) -> None:
+    helpers = []
+    with contextlib.suppress(psutil.Error):
+        helpers = psutil.Process(pid).children(recursive=True)
+    for kill in (os.killpg, os.kill):
+        with contextlib.suppress(OSError):
+            kill(pid, signal.SIGKILL)
+    # A harness has a guard in another session, which now ends it.
+    deadline = time.monotonic() + _HELPERS_END_S
+    for helper in helpers:
+        with contextlib.suppress(psutil.Error):
+            while helper.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.02)

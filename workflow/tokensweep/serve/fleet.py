@@ -1,0 +1,128 @@
+"""The processes of one boot: started, watched and stopped."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from tokensweep.errors import Fault
+from tokensweep.files import write_text
+from tokensweep.process.supervised import Supervised
+from tokensweep.run.plan import Process, Server, bind
+from tokensweep.serve import node as on_node
+from tokensweep.serve.allocation import Nodes
+from tokensweep.serve.diagnosis import diagnose
+
+# Each engine's and compiler's own name for its cache, and that cache's folder.
+_COMPILE_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "cuda",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "SGLANG_DG_CACHE_DIR": "deep-gemm",
+    "HF_MODULES_CACHE": "modules",
+}
+_ALWAYS = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "PYTHONUNBUFFERED": "1",
+    # Engines rename their processes, and setproctitle would otherwise overwrite the mark in /proc.
+    "SPT_NOENV": "1",
+}
+
+
+class Fleet:
+    def __init__(self, server: Server, assets: dict[str, str], nodes: Nodes, folder: Path) -> None:
+        self.server, self.assets, self.nodes, self.folder = server, assets, nodes, folder
+        self.mark = os.urandom(8).hex()
+        self.running: list[tuple[Process, Supervised]] = []
+        self._offsets: dict[Path, int] = {}
+        self.values = {
+            "python": sys.executable,
+            "files": str(folder),
+            "model_path": assets.get("model_path", ""),
+        }
+        self.values |= {f"host.{index}": node.address for index, node in enumerate(nodes.nodes)}
+        folder.mkdir(parents=True)
+        taken: list[int] = []
+        for node in sorted(set(server.ports.values())):
+            names = [name for name, place in server.ports.items() if place == node]
+            spans = [server.port_spans.get(name, 1) for name in names]
+            for name, span, port in zip(
+                names, spans, nodes.ask(node, on_node.free_ports, spans, taken), strict=True
+            ):
+                self.values[f"port.{name}".rstrip(".")] = str(port)
+                taken += range(port, port + span)
+
+    def bind(self, text: str) -> str:
+        return bind(text, self.values)
+
+    def launch(self, process: Process, argv: list[str], name: str) -> Supervised:
+        env = dict(_ALWAYS)
+        if compiled := self.assets.get("compile_cache"):
+            env |= {variable: f"{compiled}/{folder}" for variable, folder in _COMPILE_CACHES.items()}
+        env |= {variable: self.bind(value) for variable, value in process.env.items()}
+        whole = argv is process.argv
+        return self.nodes.start(
+            [self.bind(word) for word in argv],
+            self.folder / f"{name}.log",
+            node=process.node,
+            env=env | {on_node.MARK: self.mark},
+            gpus=process.gpus,
+            image=process.image and self.assets[f"image:{process.image}"],
+            span=process.span if whole else 1,
+            tasks=process.tasks if whole else 1,
+            secrets=[self.server.api_key_env, *self.server.secrets],
+            exit_file=self.folder / f"{name}.exited",
+        )
+
+    def start(self, process: Process) -> Supervised:
+        for name, text in process.files.items():
+            write_text(self.folder / name, self.bind(text))
+        self.running.append((process, self.launch(process, process.argv, process.name)))
+        return self.running[-1][1]
+
+    def logs(self) -> list[Path]:
+        return [child.log for _, child in self.running]
+
+    def note_logs(self) -> None:
+        """What has been logged so far was survived, and is not blamed for a later failure."""
+        self._offsets = {log: log.stat().st_size for log in self.logs()}
+
+    def _exited_at(self, child: Supervised) -> float | None:
+        with contextlib.suppress(OSError, ValueError):
+            return float(child.log.with_suffix(".exited").read_text())
+        # Without the file, the guard itself was lost: before any other process could have noticed.
+        return None if child.poll() is None else 0.0
+
+    def check(self, reason: str) -> None:
+        """Raises for the process that ended first, since the others' errors usually follow from its."""
+        ended = [
+            (at_s, index)
+            for index, (process, child) in enumerate(self.running)
+            if (child.poll() if process.once else True) and (at_s := self._exited_at(child)) is not None
+        ]
+        if ended:
+            process, child = self.running[min(ended)[1]]
+            code = child.wait(15)
+            how = f"was killed by signal {code - 128}" if code and code > 128 else f"exited with code {code}"
+            raise self.fault(reason, f"{process.name} on {self.nodes.names[process.node]} {how}", child)
+
+    def fault(self, reason: str, event: str, child: Supervised | None = None) -> Fault:
+        logs = [child.log] if child else self.logs()
+        if not logs:
+            return Fault(reason, f"{event}.")
+        found = [(diagnose(log, self._offsets.get(log, 0)), log) for log in logs]
+        diagnosis, log = max(found, key=lambda pair: bool(pair[0].reason))
+        return Fault(diagnosis.reason or reason, diagnosis.tell(event, log))
+
+    def stop(self) -> None:
+        for _, child in self.running:
+            child.ask_to_stop()
+        for _, child in reversed(self.running):
+            child.stop()
+        # The state of services such as etcd, which runs to hundreds of megabytes. Logs are plain files.
+        for state in self.folder.glob("*/"):
+            shutil.rmtree(state, ignore_errors=True)

@@ -1,0 +1,265 @@
+"""One allocation at work: keeps the right server up, and files the evidence of each capture."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tokensweep.cache.pins import Pins
+from tokensweep.client.probe import probe
+from tokensweep.errors import Fault
+from tokensweep.kinds import kind, spec_of
+from tokensweep.redaction import redact, secret_values
+from tokensweep.run import evidence
+from tokensweep.run.capture import Capture, Target
+from tokensweep.run.evidence import Provenance, Record, Window
+from tokensweep.run.jobs import Activity, Job, Order, Span
+from tokensweep.run.plan import Point, Server
+from tokensweep.serve.allocation import Nodes
+from tokensweep.serve.boot import COMPLETION_TIMEOUT_S, Boot
+from tokensweep.serve.captor import run_capture
+from tokensweep.serve.fleet import Fleet
+from tokensweep.serve.gpus import await_free_gpus
+from tokensweep.serve.stopping import Stopping
+from tokensweep.telemetry.policy import POWER_REQUIRED
+from tokensweep.telemetry.session import Telemetry
+
+
+@dataclass
+class _Up:
+    server: Server
+    repeat: int
+    fleet: Fleet
+    telemetry: Telemetry
+    target: Target
+    provenance: Provenance
+    captures: int = 0
+
+
+class Session:
+    def __init__(self, job: Job, order: Order, stopping: Stopping, say: Callable[[str], None]) -> None:
+        self.job, self.order, self.stopping, self.say = job, order, stopping, say
+        self.journal = job.journal()
+        self.journal.ended_s = None
+        self._up: _Up | None = None
+        self._unbootable: dict[str, Fault] = {}
+
+    @contextlib.contextmanager
+    def _span(self, activity: Activity, point: Point | None = None) -> Iterator[None]:
+        span = Span(activity=activity, point=point.folder if point else None, started_s=time.time())
+        self.journal.spans.append(span)
+        self.job.save(self.journal)
+        try:
+            yield
+        finally:
+            span.ended_s = time.time()
+
+    def open(self) -> None:
+        with self._span("check"):
+            folders = {path for assets in self.order.assets.values() for path in _mounted(assets)}
+            self.nodes = Nodes(self.order.site, [str(self.job.folder.absolute()), *sorted(folders)])
+            self.stopping.ends_at_s = self.nodes.ends_at_s
+            self.journal.hosts, self.journal.slurm_job = self.nodes.names, self.nodes.slurm_job
+            self.journal.gpus = max(server.total_gpus for server in self.order.servers.values())
+            self.journal.limit_s = self.nodes.ends_at_s and self.nodes.ends_at_s - time.time()
+
+    def close(self) -> None:
+        self.tear_down()
+        self.journal.ended_s = time.time()
+        self.job.save(self.journal)
+
+    def tear_down(self) -> None:
+        if up := self._up:
+            self._up = None
+            with self._span("teardown"), contextlib.ExitStack() as stack:
+                stack.callback(up.fleet.stop)
+                up.telemetry.stop()
+
+    def measure(self, point: Point) -> None:
+        """Captures the point unless that is done. Only `Stop` is raised; any other fault is filed."""
+        raw = self.job.run.raw(point)
+        earlier = evidence.attempts(raw, point.fingerprint)
+        if evidence.completed(earlier):
+            return
+        try:
+            self._check_may_start(point)
+            up = self._server_for(point)
+            self._check_may_start(point)
+            _check_context(point, up.server)
+            up.telemetry.ready(point.power)
+            self.stopping.check()
+        except Fault as fault:
+            self.stopping.check()
+            fault = (self._up and self._death(self._up) if fault.reason == POWER_REQUIRED else None) or fault
+            self.journal.add_failure(fault.reason, fault.message, [point])
+            self.say(f"{point.folder}: not measured: {fault.message}")
+            return
+        with self._span("capture", point):
+            alive = self._capture(point, up, [attempt.folder.absolute() for attempt in earlier])
+        self.stopping.check()
+        if not alive:
+            self.tear_down()
+
+    def _check_may_start(self, point: Point) -> None:
+        self.stopping.check()
+        if (method := spec_of(point.kind).METHOD) != point.method:
+            raise Fault(
+                "method_changed",
+                f"The job was planned for method {point.method} of `{point.kind}`, and the code now has "
+                f"method {method}. Run the same command to plan again.",
+            )
+        if point.shortest_s > self.stopping.seconds_left():
+            raise Fault(
+                "time_limit", "Too little of the job's time was left. Run the same command to continue."
+            )
+
+    def _server_for(self, point: Point) -> _Up:
+        if self._up and (self._up.server.fingerprint, self._up.repeat) == (point.server, point.repeat):
+            with contextlib.suppress(Fault):
+                self._up.fleet.check("server_died")
+                return self._up
+        self.tear_down()
+        if fault := self._unbootable.get(point.server):
+            raise fault
+        try:
+            with self._span("boot"):
+                return self._boot(self.order.servers[point.server], point.repeat)
+        except Fault as fault:
+            self._unbootable[point.server] = fault
+            self.tear_down()
+            raise
+
+    def _boot(self, server: Server, repeat: int) -> _Up:
+        number = sum(span.activity == "boot" for span in self.journal.spans)
+        await_free_gpus(server, self.nodes, self.stopping.check)
+        folder = self.job.folder.absolute() / f"boot-{number}"
+        fleet = Fleet(server, self.order.assets[server.fingerprint], self.nodes, folder)
+        telemetry = Telemetry(
+            server, self.order.site, self.nodes, folder.with_name(f"power-{number}"), self.stopping.requested
+        )
+        boot = Boot(fleet, self.stopping.check, self.say)
+        provenance = Provenance(
+            job=self.job.name,
+            boot=f"{self.job.name}.{number}",
+            hosts=self.nodes.names,
+            hardware=sorted({gpu.name for node in self.nodes.nodes for gpu in node.gpus if gpu.name}),
+            pins=dict(self.order.pins[server.fingerprint]),
+        )
+        up = self._up = _Up(server, repeat, fleet, telemetry, boot.target, provenance)
+        if drivers := sorted({node.driver for node in self.nodes.nodes if node.driver}):
+            provenance.versions["driver"] = ", ".join(drivers)
+        points = [point for point in self.order.points if point.server == server.fingerprint]
+        if any(point.power != "off" for point in points):
+            telemetry.start()
+        for name in {point.kind for point in points}:
+            kind(name)
+        if not server.url:
+            return up
+        self.say(
+            f"starting {server.engine}; logs in {folder}" if server.processes else f"checking {server.url}"
+        )
+        facts = boot.run()
+        up.server = replace(server, context_tokens=server.context_tokens or facts.context_tokens)
+        provenance.simulated = facts.simulated
+        if boot.version:
+            provenance.versions[server.engine] = boot.version
+            if not any(process.image for process in server.processes):
+                Pins(self.job.run.pins).hold(f"{server.engine} on the host", boot.version)
+                provenance.pins[f"{server.engine} on the host"] = boot.version
+        return up
+
+    def _capture(self, point: Point, up: _Up, earlier: list[Path]) -> bool:
+        """Returns whether the server is still fit to use."""
+        folder = evidence.begin(self.job.run.raw(point).absolute(), point.fingerprint)
+        up.captures += 1
+        up.fleet.note_logs()
+        pins = up.provenance.pins | self.order.pins.get(point.folder, {})
+        provenance = replace(up.provenance, place_in_boot=up.captures, pins=pins, started_s=time.time())
+        self.say(f"{point.folder}: measuring")
+        window: Window | None = None
+        fault: Fault | None = None
+
+        def watch() -> None:
+            self.stopping.check()
+            up.fleet.check("server_died")
+
+        with tempfile.TemporaryDirectory(prefix="tokensweep-", ignore_cleanup_errors=True) as scratch:
+            capture = Capture(
+                point=point,
+                server=up.server,
+                target=up.target,
+                assets=self.order.assets[point.folder],
+                folder=folder,
+                scratch=Path(scratch),
+                earlier=earlier,
+                progress=lambda text: self.say(f"{point.folder}: {text}"),
+                allocation=self.nodes,
+            )
+            try:
+                window = run_capture(capture, watch)
+            except Fault as raised:
+                fault = raised
+        # A client whose server died sees only failed requests, and may well have run to its end.
+        dead = self._death(up)
+        if fault or dead:
+            fault, window = self.stopping.cause() or dead or fault, None
+        try:
+            up.telemetry.save(window, folder, point.power)
+        except Fault as raised:
+            fault = self.stopping.cause() or raised
+        provenance.ended_s = time.time()
+        secrets = secret_values([up.server.api_key_env, *up.server.secrets])
+        message = redact(fault.message, secrets) if fault else None
+        record = Record(
+            fingerprint=point.fingerprint,
+            completed=fault is None,
+            reason=fault.reason if fault else None,
+            message=message,
+            window=window,
+            provenance=provenance,
+        )
+        evidence.publish(folder, record)
+        took = f"captured in {provenance.ended_s - provenance.started_s:.1f} s"
+        self.say(f"{point.folder}: {f'not completed: {message}' if fault else took}")
+        # Requests that the client gave up on may still be running, and would weigh on the next point.
+        return not dead and not (fault and fault.reason == "deadline")
+
+    def _death(self, up: _Up) -> Fault | None:
+        try:
+            up.fleet.check("server_died")
+            if up.server.url:
+                self._check_answers(up)
+        except Fault as fault:
+            return fault
+        return None
+
+    def _check_answers(self, up: _Up) -> None:
+        try:
+            probe(up.target, 2 if self.stopping.requested() else COMPLETION_TIMEOUT_S)
+        except Fault as fault:
+            for _, child in up.fleet.running[:1]:
+                child.wait(0.5)  # A process that is on its way out has more to tell.
+            up.fleet.check("server_died")
+            raise up.fleet.fault(
+                "server_unresponsive", f"The server stopped answering: {fault.message.rstrip('.')}"
+            ) from None
+
+
+def _mounted(assets: dict[str, str]) -> list[str]:
+    return [assets[name] for name in ("model_path", "compile_cache") if name in assets]
+
+
+def _check_context(point: Point, server: Server) -> None:
+    needed = (
+        spec_of(point.kind).model_validate(point.spec).context_tokens() if server.context_tokens else None
+    )
+    if needed and server.context_tokens and needed > server.context_tokens:
+        raise Fault(
+            "context_exceeded",
+            f"A prompt and its reply take {needed} tokens, and the server's context is {server.context_tokens}. "
+            "Shorten `isl` or `osl`, or raise the context.",
+        )

@@ -1,0 +1,52 @@
+"""The `serve` rule. A failed point is a result; the job itself fails only when it was cut short."""
+
+import contextlib
+import os
+import sys
+import time
+
+from tokensweep.cache.locks import held
+from tokensweep.errors import Fault
+from tokensweep.run import evidence
+from tokensweep.run.jobs import Job
+from tokensweep.serve.session import Session
+from tokensweep.serve.stopping import Stopping
+
+
+def serve(job: Job, owner: int) -> None:
+    """`owner` is the Snakemake process. Without it nobody would derive or release anything, so the job ends."""
+    order = job.order()
+    if order.slurm_conf:
+        os.environ["SLURM_CONF"] = order.slurm_conf
+
+    def say(text: str) -> None:
+        line = f"[{time.strftime('%H:%M:%S')}] {text}\n"
+        with contextlib.suppress(OSError), (job.folder / "serve.log").open("a", encoding="utf-8") as log:
+            log.write(line)
+            log.flush()
+            sys.stderr.write(line)
+
+    # On one machine, an earlier job of the run may still be tearing down.
+    with held(job.folder / ".lock" if order.site["slurm"] else job.run.state / "machine.lock"):
+        session = Session(job, order, Stopping(owner), say)
+        try:
+            session.open()
+            for point in order.points:
+                session.measure(point)
+        except Fault as fault:
+            settled = {key for failure in session.journal.failures for key in failure.points}
+            settled |= {
+                point.key for point in order.points if _tried_by(job, point.folder, point.fingerprint)
+            }
+            session.journal.add_failure(
+                fault.reason, fault.message, (p for p in order.points if p.key not in settled)
+            )
+            raise
+        finally:
+            session.close()
+    job.marker.touch()
+
+
+def _tried_by(job: Job, folder: str, fingerprint: str) -> bool:
+    found = evidence.attempts(job.run.folder / folder / "raw", fingerprint)
+    return any(attempt.record and attempt.record.provenance.job == job.name for attempt in found)

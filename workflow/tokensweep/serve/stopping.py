@@ -1,0 +1,45 @@
+"""Being told to stop. A signal only sets a flag, so that it cannot cut a finished capture off from its record."""
+
+import os
+import signal
+import time
+
+from tokensweep.errors import Fault
+
+# Left at the end of an allocation for saving and tearing down.
+_TEARDOWN_S = 15
+
+
+class Stop(Fault):
+    """Ends the job, not only the point."""
+
+
+class Stopping:
+    def __init__(self, owner: int) -> None:
+        self._owner = owner
+        self._signal: int | None = None
+        self.ends_at_s: float | None = None
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
+                signal.signal(number, self._note)
+
+    def _note(self, number: int, _: object) -> None:
+        self._signal = number
+
+    def seconds_left(self) -> float:
+        return float("inf") if self.ends_at_s is None else self.ends_at_s - _TEARDOWN_S - time.time()
+
+    def cause(self) -> Stop | None:
+        if self.seconds_left() < 0:
+            return Stop("time_limit", "The job reached its time limit. Run the same command to continue.")
+        if self._signal or os.getppid() != self._owner:
+            how = signal.Signals(self._signal).name if self._signal else "the end of its Snakemake"
+            return Stop("interrupted", f"The job was stopped by {how}. Run the same command to continue.")
+        return None
+
+    def requested(self) -> bool:
+        return self.cause() is not None
+
+    def check(self) -> None:
+        if stop := self.cause():
+            raise stop

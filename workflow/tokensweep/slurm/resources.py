@@ -1,0 +1,61 @@
+"""A job's needs as the resources that Snakemake's Slurm plugin reads."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from tokensweep.run.plan import Server
+
+_PREPARE_MINUTES = 240
+KEYS = (
+    *("slurm_partition", "slurm_account", "slurm_extra", "qos", "constraint", "runtime"),
+    *("nodes", "nodes_in_use", "gres", "tasks", "tasks_per_gpu", "cpus_per_task", "mem_mb", "mpi"),
+)
+
+
+def sbatch_environment(slurm: dict[str, Any]) -> dict[str, str]:
+    """`--exclusive` books a node's cores but not its memory, and the plugin has no way to say `--mem=0`."""
+    return {"SBATCH_MEM_PER_NODE": "0"} if slurm["exclusive"] else {}
+
+
+def _shared(slurm: dict[str, Any]) -> dict[str, Any]:
+    # `mpi` present but false: the plugin then neither asks for several tasks nor wraps the job in
+    # `srun -n1`, inside which no step could reach another node.
+    return {"slurm_account": slurm["account"], "qos": slurm["qos"], "mpi": 0, "tasks_per_gpu": 0}
+
+
+def for_rule(
+    rule: str, server: Server, seconds: float, slurm: dict[str, Any], avoid: Sequence[str] = ()
+) -> dict[str, Any]:
+    return _for_prepare(slurm) if rule == "prepare" else _for_serve(server, seconds, slurm, avoid)
+
+
+def _for_serve(server: Server, seconds: float, slurm: dict[str, Any], avoid: Sequence[str]) -> dict[str, Any]:
+    gpus = server.gpus_per_node
+    extra = ["--exclusive"] if slurm["exclusive"] else []
+    if excluded := [*slurm["exclude"], *avoid]:
+        extra.append(f"--exclude={','.join(excluded)}")
+    per_gpu_gb = slurm["memory_gb_per_gpu"]
+    return _shared(slurm) | {
+        "slurm_partition": slurm["partition"],
+        "constraint": slurm["constraint"],
+        "nodes": server.nodes,
+        # Counted against the site's `max_nodes`. Snakemake's own `nodes` would shrink a job to fit.
+        "nodes_in_use": server.nodes,
+        "tasks": None if gpus else server.nodes,
+        "gres": f"{slurm['gres']}:{gpus}" if gpus else None,
+        "cpus_per_task": slurm["cpus_per_gpu"] * max(gpus, 1),
+        "mem_mb": per_gpu_gb * 1024 * max(gpus, 1) if per_gpu_gb else None,
+        "runtime": slurm["minutes"] or math.ceil(seconds / 60),
+        "slurm_extra": shlex.join(extra) or None,
+    }
+
+
+def _for_prepare(slurm: dict[str, Any]) -> dict[str, Any]:
+    return _shared(slurm) | {
+        "slurm_partition": slurm["prepare_partition"],
+        "cpus_per_task": 8,
+        "mem_mb": 32 * 1024,
+        "runtime": min(_PREPARE_MINUTES, slurm["max_minutes"] or _PREPARE_MINUTES),
+    }

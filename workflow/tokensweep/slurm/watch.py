@@ -1,0 +1,89 @@
+"""Takes over the Slurm plugin's polling, which in 2.8 can hang Snakemake or lose track of an allocation.
+
+It forgets its jobs after five failed queries, and waits for ever on a job that was preempted without being
+requeued or that has aged out of `squeue`. Submission stays with the plugin.
+"""
+
+import shlex
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+from tokensweep.errors import Fault
+from tokensweep.run.jobs import Job
+from tokensweep.run.layout import Run
+from tokensweep.slurm import queue
+
+# Ends that say nothing about the job itself.
+_TRIED_AGAIN = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
+
+
+class Watch:
+    def __init__(self, run: Run, avoid: dict[str, list[str]]) -> None:
+        self.run = run
+        # By job name: the nodes that its second try keeps away from, and how Slurm says that it ended.
+        self.avoid = avoid
+        self.ends: dict[str, str] = {}
+
+    def attach(self, executor: Any) -> None:
+        self._executor = executor
+        self._format_job_exec = executor.format_job_exec
+        executor.format_job_exec = self._command
+        executor.check_active_jobs = self._still_active
+
+    def _command(self, rule_job: Any) -> str:
+        """The plugin starts the login node's Python, which a node of another architecture cannot run."""
+        job = Job(self.run, rule_job.wildcards.job)
+        python = job.order().python if job.order_file.exists() else None
+        return str(self._format_job_exec(rule_job)).replace(
+            sys.executable, shlex.quote(python or sys.executable), 1
+        )
+
+    async def _still_active(self, active: list[Any]) -> AsyncIterator[Any]:
+        try:
+            known = {entry.id: entry for entry in queue.entries()} if active else {}
+        except Fault as fault:
+            self._executor.logger.warning(f"{fault.message} The jobs are still being tracked.")
+            known = None
+        for submitted in active:
+            job = Job(self.run, submitted.job.wildcards.job)
+            queue.record_submission(job, submitted.external_jobid)
+            entry = known and known.get(submitted.external_jobid)
+            if known is None or (entry and entry.state not in queue.ENDED):
+                yield submitted
+            else:
+                self._ended(submitted, job, entry or None)
+
+    def _ended(self, submitted: Any, job: Job, entry: queue.Entry | None) -> None:
+        state = entry.state if entry else "gone from the queue"
+        if state == "COMPLETED" or (not entry and job.journal().ended_s):
+            self._executor.report_job_success(submitted)
+        elif entry and state in _TRIED_AGAIN and job.name not in self.avoid:
+            self._try_again(submitted, job, entry)
+        else:
+            log = submitted.aux["slurm_logfile"]
+            self.ends[job.name] = f"Slurm job {submitted.external_jobid} ended as {state}. Log: {log}"
+            self._executor.report_job_error(submitted, msg=self.ends[job.name])
+
+    def _try_again(self, submitted: Any, job: Job, entry: queue.Entry) -> None:
+        note = f"Slurm job {entry.id} ended as {entry.state} on {entry.nodes}"
+        self._executor.logger.warning(f"{note}. Trying once more.")
+        journal = job.journal()
+        journal.retries.append(note)
+        job.save(journal)
+        resources = submitted.job.resources
+        self.avoid[job.name] = _avoidable(entry, resources.slurm_partition, resources.get("nodes", 1))
+        submitted.job.reset_params_and_resources()
+        self._executor.run_job(submitted.job)
+
+
+def _avoidable(entry: queue.Entry, partition: str, needed: int) -> list[str]:
+    """The job's nodes, unless the partition cannot do without them. Slurm itself avoids one that is down."""
+    try:
+        nodes = queue.hostnames(entry.nodes) if entry.nodes else []
+        others = set(
+            queue.ask("sinfo", "--noheader", "--Node", "--format=%N", f"--partition={partition}").split()
+        )
+    except Fault:
+        return []
+    return nodes if len(others - set(nodes)) >= needed else []

@@ -1,0 +1,25 @@
+"""The settings of one invocation: `config/config.yaml`, under a profile's file, under `--config`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tokensweep.spec.fields import Count, Name, Strict, Text
+from tokensweep.spec.verdict import Margins
+
+
+class Settings(Strict):
+    recipes: Text = Field(
+        "recipes/cpu/smollm2.yaml", description="A file, folder or glob, or several with commas."
+    )
+    site: Text = Field("local", description="A name in `config/sites/`, or a site file.")
+    run: Name = Field("main", description="Names the folder under `results/`. A new name measures afresh.")
+    baseline: Text | None = Field(None, description="An earlier run's folder, or its `summary.csv`.")
+    gate: Literal["default", "strict"] = Field(
+        "default", description="`strict` fails every verdict but `pass`."
+    )
+    purpose: Literal["measure", "qualify"] = Field(
+        "measure", description="`qualify` marks the run as not for publication."
+    )
+    max_attempts: Count = Field(3, description="Failed captures of one point after which reruns leave it.")
+    compare: Margins = Field(default_factory=Margins, description="What counts as a regression.")

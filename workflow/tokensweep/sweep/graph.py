@@ -1,0 +1,101 @@
+"""The files and resources that the rules name."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokensweep.files import fingerprint, read_json
+from tokensweep.resolve.stage import Agenda
+from tokensweep.run.jobs import Job, Order
+from tokensweep.run.layout import RESULTS, Run
+from tokensweep.slurm import resources
+from tokensweep.source import WORKFLOW, code_digest
+from tokensweep.spec.settings import Settings
+
+JOB = f"{RESULTS}/{{run}}/@jobs/{{job}}"
+
+
+def script(name: str) -> str:
+    """The start of a rule's command. `exec`, so that Snakemake's signals reach the script itself."""
+    words = shlex.join([sys.executable, os.fspath(WORKFLOW / "scripts" / f"{name}.py")])
+    return "exec " + words.replace("{", "{{").replace("}", "}}")
+
+
+class Jobs:
+    """`prepare` and `serve` as a compute node sees them: from the frozen order alone."""
+
+    run_pattern = job_pattern = "[^/]+"
+    prepare_is_local = False
+    serve_threads = 1
+
+    def needs(self, rule: str, wildcards: Any) -> dict[str, Any]:
+        order = read_json(Job(Run(RESULTS / wildcards.run), wildcards.job).frozen_file, Order)
+        server = order.servers[order.points[0].server]
+        return resources.for_rule(rule, server, order.seconds, order.site["slurm"])
+
+    def resources(self, rule: str) -> dict[str, Callable[[Any], Any]]:
+        def reader(key: str) -> Callable[[Any], Any]:
+            return lambda wildcards: self.needs(rule, wildcards).get(key)
+
+        return {key: reader(key) for key in resources.KEYS}
+
+
+class Graph(Jobs):
+    """The whole sweep, as the login node sees it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.agenda = agenda = Agenda(settings)
+        self.run, self.plan = agenda.run, agenda.plan
+        self.slurm = self.plan.site["slurm"]
+        self.bookings = {booking.name: booking for booking in agenda.bookings}
+        # By job name: the nodes that a second try keeps away from.
+        self.avoid: dict[str, list[str]] = {}
+        self.markers = [Job(self.run, name).marker for name in self.bookings]
+        self.run_pattern = re.escape(settings.run)
+        # Old jobs match no rule, so their markers are plain files and `--forceall` books nothing.
+        self.job_pattern = "|".join(self.bookings) or "(?!)"
+        self.prepare_is_local = not (self.slurm and self.slurm["prepare_partition"])
+        # On one machine a boot takes every core, so that no other rule runs beside a measurement.
+        self.serve_threads = 1 if self.slurm else 1 << 16
+        self._points = {point.folder: point for point in self.plan.points}
+        self._pending = {
+            point.folder: booking.name for booking in agenda.bookings for point in booking.points
+        }
+        self.results = [str(self.run.result_file(point)) for point in self.plan.points]
+        self.results += [str(self.run.power_file(point)) for point in self.plan.points if not point.is_eval]
+        self.baseline = Path(settings.baseline).expanduser() if settings.baseline else None
+
+    def needs(self, rule: str, wildcards: Any) -> dict[str, Any]:
+        booking = self.bookings[wildcards.job]
+        slurm = self.plan.site_of(booking.server)["slurm"]
+        return resources.for_rule(
+            rule, booking.server, booking.seconds, slurm, self.avoid.get(booking.name, ())
+        )
+
+    def resources(self, rule: str) -> dict[str, Callable[[Any], Any]]:
+        return (
+            super().resources(rule) if self.slurm and (rule == "serve" or not self.prepare_is_local) else {}
+        )
+
+    def served(self, wildcards: Any) -> list[Path]:
+        """The marker of the job that will measure this point, or else of the one that did."""
+        if name := self._pending.get(wildcards.point):
+            return [Job(self.run, name).marker]
+        standing = self.agenda.standings[wildcards.point]
+        records = [attempt.record for attempt in standing.attempts if attempt.record]
+        markers = [Job(self.run, record.provenance.job).marker for record in records[-1:]]
+        return [marker for marker in markers if marker.exists()]
+
+    def version(self, wildcards: Any) -> str:
+        """Changes with the point's thresholds, and with the formulas."""
+        return fingerprint([self._points[wildcards.point], code_digest()])
+
+    def baseline_files(self) -> list[Path]:
+        if not self.baseline:
+            return []
+        return [Run(self.baseline).summary_csv if self.baseline.is_dir() else self.baseline]

@@ -1,0 +1,165 @@
+"""What happens around the rules: before the first, and after the last or after a failure."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import psutil
+
+from tokensweep.cache.locks import holder, try_lock
+from tokensweep.compare.gate import problems
+from tokensweep.compare.stage import check_baseline
+from tokensweep.errors import Fault, InputError
+from tokensweep.run.jobs import Job
+from tokensweep.slurm import queue, resources
+from tokensweep.slurm.watch import Watch
+from tokensweep.summarize.terminal import print_summary
+from tokensweep.sweep.graph import Graph
+from tokensweep.sweep.settings import load_settings
+
+_CANCEL_PATIENCE_S = 120
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _one_message() -> Iterator[None]:
+    """Snakemake would wrap any exception in a traceback."""
+    try:
+        yield
+    except (InputError, Fault) as error:
+        _say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+class Sweep(Graph):
+    def __init__(self, config: Mapping[str, Any], workflow: Any) -> None:
+        self._workflow = workflow
+        self._held = contextlib.ExitStack()
+        with _one_message():
+            super().__init__(load_settings(config, workflow.config_settings.config_args or ()))
+            if self.baseline:
+                if self.baseline.resolve() in (self.run.folder.resolve(), self.run.summary_csv.resolve()):
+                    raise InputError("baseline: is this run itself. Name a new run, with `run=NAME`.")
+                check_baseline(self.baseline)
+        self._watch = Watch(self.run, self.avoid)
+        if self.slurm and self.slurm["max_nodes"]:
+            workflow.register_resource("nodes_in_use", self.slurm["max_nodes"])
+        if not self.bookings:
+            self._say_when_measured()
+
+    def _say_when_measured(self) -> None:
+        standings = self.agenda.standings.values()
+        ends = [
+            s.completed.record.provenance.ended_s for s in standings if s.completed and s.completed.record
+        ]
+        if ends:
+            first, last = (
+                time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(end)) for end in (min(ends), max(ends))
+            )
+            when = f"at {last}" if first == last else f"from {first} to {last}"
+            _say(f"Nothing to measure: the results in {self.run.folder} were measured {when}.")
+        if given_up := sum(bool(standing.attempts) and not standing.completed for standing in standings):
+            most = self.settings.max_attempts
+            _say(
+                f"{given_up} failed {most} times, and will be tried again only with `--config max_attempts={most + 1}`."
+            )
+        _say("To measure afresh beside them, name a new run: `--config run=NAME`.")
+
+    def start(self) -> None:
+        with _one_message():
+            self._check_executor()
+            lock = self.run.state / "lock"
+            if not self._held.enter_context(try_lock(lock, 1)):
+                raise Fault(
+                    "run_locked",
+                    f"{self.run.folder} is already being run by {holder(lock)}. Wait for it, or name another run.",
+                )
+            if self.slurm and self.run.jobs.exists() and (self.bookings or not self.agenda.current.exists()):
+                self._refuse_live_jobs()
+        if self.slurm and self.bookings:
+            os.environ.update(resources.sbatch_environment(self.slurm))
+            self._watch.attach(self._workflow.scheduler._executor)
+        # On SIGTERM Snakemake would wait, for hours, until its jobs had ended by themselves.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._interrupt)
+
+    def _check_executor(self) -> None:
+        site = self.plan.site_name
+        if self._workflow.non_local_exec and not self.slurm:
+            raise InputError(
+                f"site: {site} has no `slurm` section, and the executor is remote. Add `--config site=NAME`."
+            )
+        for booking in self.bookings.values():
+            if self.slurm and not self._workflow.non_local_exec:
+                raise InputError(f"site: {site} is a Slurm cluster. Run `snakemake --profile {site}`.")
+            if booking.server.pool and not self.slurm:
+                raise InputError(f"{booking.points[0].recipe}: pools: are clusters. Use a cluster's profile.")
+            if booking.server.nodes > 1 and not self.slurm:
+                raise InputError(
+                    f"{booking.points[0].recipe}: server: needs {booking.server.nodes} nodes, and the site "
+                    f"{site} is one machine. Use a cluster's profile, as in `--profile h100`."
+                )
+
+    def _refuse_live_jobs(self) -> None:
+        if alive := [entry for _, entry in queue.live(self.run)]:
+            raise Fault(
+                "job_alive",
+                f"An earlier invocation's Slurm job is still alive: {queue.describe(alive)}. Wait for it to "
+                f"end, or run `tokensweep cancel {self.settings.run}`. Then run the same command again.",
+            )
+
+    def _interrupt(self, *_: object) -> None:
+        # A second Ctrl-C must not cut the cancelling short.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: _say("Still cleaning up."))
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if any(word.endswith(("serve.py", "prepare.py")) for word in child.cmdline()):
+                    child.terminate()
+        raise KeyboardInterrupt
+
+    def succeed(self) -> None:
+        if self.run.receipt.exists():
+            self._show()
+
+    def fail(self) -> None:
+        """Snakemake has skipped the later rules. Without them, an old result would look current."""
+        from tokensweep.sweep.rebuild import rebuild
+
+        with _one_message():
+            if self.slurm and self.bookings:
+                self._release()
+            if not self.agenda.current.exists():
+                return
+            if {job.rule.name for job in self._workflow.scheduler.failed} != {"gate"}:
+                rebuild(self.run, self.baseline, self.settings.compare)
+            self._show()
+            for problem in problems(self.run, strict=self.settings.gate == "strict")[:10]:
+                _say(f"failed: {problem}")
+
+    def _release(self) -> None:
+        try:
+            if survivors := queue.cancel(self.run, _CANCEL_PATIENCE_S, _say):
+                _say(
+                    f"Still in the queue: {queue.describe(survivors)}. Run `tokensweep cancel {self.settings.run}`."
+                )
+        except Fault as fault:
+            _say(f"{fault.message}\nJobs may still be running. Run `tokensweep cancel {self.settings.run}`.")
+        failed = {job.wildcards.job for job in self._workflow.scheduler.failed if job.rule.name == "serve"}
+        for name in failed:
+            job = Job(self.run, name)
+            if not job.journal().ended_s:
+                message = self._watch.ends.get(
+                    name, "Slurm refused the job. `tokensweep doctor` checks the site."
+                )
+                job.fail("job_failed", message, self.bookings[name].points)
+
+    def _show(self) -> None:
+        print_summary(self.run)

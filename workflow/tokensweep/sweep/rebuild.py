@@ -1,0 +1,17 @@
+"""Every derived file of a run, without Snakemake."""
+
+from pathlib import Path
+
+from tokensweep.compare.stage import compare
+from tokensweep.derive.outcomes import refresh
+from tokensweep.report.stage import report
+from tokensweep.run.layout import Run
+from tokensweep.spec.verdict import Margins
+from tokensweep.summarize.stage import summarize
+
+
+def rebuild(run: Run, baseline: Path | None, margins: Margins) -> None:
+    refresh(run, run.plan())
+    summarize(run)
+    compare(run, baseline, margins)
+    report(run)

@@ -1,0 +1,29 @@
+"""Reads an invocation's settings."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokensweep.source import WORKFLOW
+from tokensweep.spec.document import merge, read_yaml
+from tokensweep.spec.settings import Settings
+from tokensweep.spec.validation import validate
+
+_FILE = Path("config/config.yaml")
+_TEXT = ("run", "recipes", "baseline", "site")
+
+
+def load_settings(config: Mapping[str, Any], typed: Sequence[str] = ()) -> Settings:
+    """`typed` are the words after `--config`, since Snakemake would turn `run=1.10` into the number 1.1."""
+    given = dict(config)
+    if isinstance(given.get("recipes"), list):
+        given["recipes"] = ",".join(map(str, given["recipes"]))
+    for key, _, text in (word.partition("=") for word in typed):
+        if key in _TEXT and key in given and not text.startswith("["):
+            given[key] = text or None
+    keys = merge(read_yaml(_FILE), given) if _FILE.exists() else merge({}, given)
+    keys.origins.update(dict.fromkeys(given, "--config"))
+    settings = validate(Settings, keys, "--config")
+    if "recipes" not in keys and not Path(settings.recipes).exists():
+        return settings.model_copy(update={"recipes": str(WORKFLOW / settings.recipes)})
+    return settings
