@@ -67,6 +67,7 @@ def state_of(body: str) -> State:
         return "truncated"
     # Without a reasoning parser on the server, the thinking is part of the content.
     visible = "".join(message.content or "" for message in messages).rpartition("</think>")[2]
+    visible = visible.partition("<think>")[0]
     return "answered" if visible.strip() or any(message.tool_calls for message in messages) else "empty"
 
 

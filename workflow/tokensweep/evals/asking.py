@@ -30,7 +30,7 @@ def _post(target: Target, request: dict[str, Any], timeout_s: float) -> Reply:
     url = urlsplit(target.url)
     connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
     headers = {"Content-Type": "application/json", **target.headers}
-    if key := os.environ.get(target.api_key_env):
+    if key := os.environ.get(target.api_key_env, "").strip():
         headers["Authorization"] = f"Bearer {key}"
     deadline = time.monotonic() + timeout_s
     # A connection for each request: llama.cpp sometimes closes one that it had offered to keep.
@@ -49,6 +49,10 @@ def _post(target: Target, request: dict[str, Any], timeout_s: float) -> Reply:
                     return Reply("errors", 0, f"a reply of over {_MAX_REPLY_BYTES >> 20} MiB")
     except TimeoutError:
         return Reply("timeouts", 0, f"no whole reply within {timeout_s:g} s")
+    except ValueError:  # Its text would quote the header.
+        return Reply(
+            "errors", 0, f"${target.api_key_env} or a header holds characters that HTTP cannot carry"
+        )
     except (OSError, http.client.HTTPException) as error:
         return Reply("errors", 0, f"{type(error).__name__}: {error}")
     finally:

@@ -26,8 +26,6 @@ REPLY_TOKENS = 12288
 MAX_FAILED_SHARE = 0.02
 _REHEARSAL_S = 3600
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "NLTK_DATA")
-# A driver's exit code for bad input, which it explains in its last line.
-_REFUSED = 2
 
 
 def login_node(store: Store) -> Store:
@@ -56,8 +54,8 @@ def rehearse(python: Path, driver: str, job: dict[str, Any], subject: str) -> No
     with tempfile.TemporaryDirectory() as scratch:
         with _start(python, driver, job, Path(scratch), Path(scratch, "log")) as process:
             code = process.wait(_REHEARSAL_S)
-        if code == _REFUSED:
-            raise InputError(f"{subject}: {_last_line(process.log)}")
+        if (refusal := Path(scratch, "refusal")).exists():
+            raise InputError(f"{subject}: {refusal.read_text()}")
         if code != 0:
             ending = f"took over {_REHEARSAL_S} s" if code is None else f"exited with {code}"
             raise Fault("harness_failed", f"{subject}: the harness {ending}: {_last_line(process.log)}")

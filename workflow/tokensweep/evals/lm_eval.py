@@ -43,8 +43,14 @@ def _paper(spec: dict[str, Any], store: Store, subject: str) -> Path:
     except ValueError as error:
         raise InputError(f"{subject}: {error}.") from None
     content = files.content() if files else [spec["task"], spec["data"] and content_id(Path(spec["data"]))]
-    job = {"action": "rehearse", "data": spec["data"], "limit": spec["limit"], "snapshots": {}, "index": None}
-    job |= {"task": spec["task"], "files": [], "base": str(files.base) if files else spec["data"]}
+    job = {key: spec[key] for key in ("task", "data", "limit", "num_fewshot")}
+    job |= {
+        "action": "rehearse",
+        "snapshots": {},
+        "index": None,
+        "base": str(files.base) if files else spec["data"],
+    }
+    key = [code, content, spec["limit"], spec["num_fewshot"]]
 
     def list_tasks(folder: Path) -> None:
         rehearse(python, _DRIVER, {"action": "index", "out": str(folder)}, subject)
@@ -52,6 +58,8 @@ def _paper(spec: dict[str, Any], store: Store, subject: str) -> Path:
     def build(folder: Path) -> None:
         frozen = _freeze(files.definition, folder) if files else []
         rehearse(python, _DRIVER, job | {"files": frozen, "out": str(folder)}, subject)
+        if (folder / PAPER).exists():
+            rehearse(python, _DRIVER, {"action": "repeat", "paper": str(folder), "out": str(folder)}, subject)
 
     # Only the harness can tell what a task loads. Each round that stops short names one more thing to fetch.
     while True:
@@ -59,7 +67,7 @@ def _paper(spec: dict[str, Any], store: Store, subject: str) -> Path:
             bool(job["index"]),
             {repo: Path(path).parent.name for repo, path in job["snapshots"].items()},
         ]
-        entry = store.entry("evals", Path(spec["task"]).name, [code, content, spec["limit"], fetched], build)
+        entry = store.entry("evals", Path(spec["task"]).name, [key, fetched], build)
         if not (entry / "needs.json").exists():
             return entry
         needs = json.loads((entry / "needs.json").read_text())

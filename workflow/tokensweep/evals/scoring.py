@@ -18,6 +18,10 @@ from tokensweep.run.plan import Point, Server
 _Z_95 = 1.959964
 _STATES = ("answered", "errors", "timeouts", "empty", "truncated", "excluded")
 _UNGRADED = (*FAILED, "excluded")
+_REMEDIES = {
+    "replies_truncated": " Raise `max_tokens`, or the server's context.",
+    "replies_empty": " If a stop string ends the model's reasoning, set `request: {stop: []}`.",
+}
 
 
 class Marks(NamedTuple):
@@ -62,12 +66,11 @@ def checked_marks(paper: Paper, samples: Iterable[Sample], totals: Totals) -> Ma
     for name, part in paper.parts.items():
         theirs = dict(totals.parts.get(name, {}))
         for metric in part.means:
-            items = {
-                q: mark for q, mark in found[name, metric].items() if mark is not None and 0 <= mark <= 1
-            }
-            if not items or len(items) < len(found[name, metric]):
+            items = {q: mark for q, mark in found[name, metric].items() if mark is not None}
+            on_another_scale = not all(0 <= mark <= 1 for mark in items.values())
+            if on_another_scale or not found[name, metric]:
                 continue
-            ours, total = score_of(items).value, theirs.pop(metric, math.nan)
+            ours, total = score_of(items).value if items else math.nan, theirs.pop(metric, math.nan)
             if not math.isclose(ours, total, abs_tol=1e-6):
                 raise Fault(
                     "score_mismatch", f"{metric} is {ours} by the samples, and {total} by the harness."
@@ -110,8 +113,7 @@ def judge(spec: Mapping[str, Any], paper: Paper, marks: Marks, asked: Mapping[st
         codes = {"errors": "request_errors", "timeouts": "request_timeouts", "excluded": "questions_excluded"}
         result.reasons = sorted({codes.get(state[q], f"replies_{state[q]}") for q in unanswered})
         result.message = f"{result.message} That is past `max_unanswered` ({spec['max_unanswered']:g})."
-        if "replies_truncated" in result.reasons:
-            result.message += " Raise `max_tokens`, or the server's context."
+        result.message += "".join(_REMEDIES.get(reason, "") for reason in result.reasons)
         return result
 
     graded = {
@@ -143,7 +145,10 @@ def judge(spec: Mapping[str, Any], paper: Paper, marks: Marks, asked: Mapping[st
 
 def _samples(evidence: Path) -> Iterator[Sample]:
     with (evidence / SAMPLES).open("rb") as file:
-        yield from map(msgspec.json.Decoder(Sample).decode, file)
+        try:
+            yield from map(msgspec.json.Decoder(Sample).decode, file)
+        except msgspec.DecodeError as error:
+            raise Fault("samples_damaged", f"{SAMPLES} has a row that cannot be read ({error}).") from None
 
 
 def derive(point: Point, server: Server, evidence: Path) -> EvalResult:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tokensweep.spec.fields import Count, LocalPath, Positive, Settings, Share, Text, locate
+from tokensweep.spec.fields import Count, LocalPath, Positive, Settings, Share, Text, Whole, locate
 from tokensweep.spec.measurement import Load, Measurement
 from tokensweep.spec.task_file import SUFFIXES, task_file, task_files
 
@@ -105,6 +105,7 @@ class LmEval(Eval):
     data_revision: Text | None = Field(
         None, description="Of the task's data set on the hub. Default: the task's, else the latest. Pinned."
     )
+    num_fewshot: Whole | None = Field(None, description="Worked examples in a prompt. Default: the task's.")
     metric: Text | None = Field(
         None,
         description="The score that `min_score` is held against, as `metric,filter`. Default: the lowest.",
@@ -121,7 +122,7 @@ class LmEval(Eval):
         return self
 
     def _size(self) -> tuple[int, float]:
-        return {"capitals": (30, 10), "gsm8k": (1319, 40)}.get(self.task, (2000, 40))
+        return {"capitals": (30, 10), "gsm8k": (1319, 40)}.get(self.task, (max(self.limit or 0, 2000), 40))
 
     def identity(self) -> dict[str, Any]:
         file = task_file(self.task)

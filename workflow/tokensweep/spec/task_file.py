@@ -1,17 +1,19 @@
 """The files that an lm-eval task is made of. Their content is its identity, wherever they lie."""
 
 import glob
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
+from tokensweep.errors import InputError
 from tokensweep.files import content_id, fingerprint
-from tokensweep.spec.document import MAX_BYTES
+from tokensweep.spec.document import read_yaml
 
 BUILT_IN = Path(__file__).parents[1] / "evals" / "tasks"
 SUFFIXES = (".yaml", ".yml")
+# What follows a `!function` tag: a module beside the file, and a name in it.
+_FUNCTION = re.compile(r"(\w[\w.-]{0,200})\.\w+")
 
 
 class TaskFiles(NamedTuple):
@@ -32,30 +34,6 @@ def task_file(task: str) -> Path | None:
     return built_in if (built_in := BUILT_IN / f"{task}.yaml").exists() else None
 
 
-def _read(path: Path) -> tuple[dict[str, Any], list[Path]]:
-    """As the harness reads it: YAML 1.1, where `!function a.b` names a module beside the file."""
-    modules = []
-
-    class Loader(yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader):  # type: ignore[misc]
-        pass
-
-    def function(_: Any, node: Any) -> None:
-        modules.append(path.parent / f"{str(node.value).rpartition('.')[0].replace('.', '/')}.py")
-
-    Loader.add_constructor("!function", function)
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MiB. Is this the task file?")
-        config = yaml.load(path.read_bytes(), Loader)
-    except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}. Check the path") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} is not an lm-eval task: expected `key: value` lines")
-    return config, [module for module in modules if module.is_file()]
-
-
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -67,7 +45,12 @@ def _texts(value: Any) -> Iterator[str]:
 def _merged(path: Path, files: dict[Path, None], within: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path in within:
         raise ValueError(f"{path} includes itself. Remove that `include`")
-    config, modules = _read(path)
+    try:
+        config = read_yaml(path)
+    except InputError as error:
+        raise ValueError(str(error).rstrip(".")) from None
+    named = (match[1].replace(".", "/") for text in _texts(config) if (match := _FUNCTION.fullmatch(text)))
+    modules = [module for name in named if (module := path.parent / f"{name}.py").is_file()]
     files.update(dict.fromkeys([path, *modules]))
     merged: dict[str, Any] = {}
     for name in _texts(config.get("include")):

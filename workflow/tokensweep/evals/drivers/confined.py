@@ -1,6 +1,7 @@
 """`confined.py DRIVER JOB`: runs the driver's `main(job)`, which can connect to the job's `url` alone.
 
 This keeps a well-meaning task from downloading or reporting. It is no sandbox for hostile code.
+A driver refuses bad input with `sys.exit(message)`.
 """
 
 import json
@@ -22,7 +23,11 @@ def main(driver: str, job_file: str) -> None:
                 raise PermissionError(f"an eval runs offline, and cannot reach {address[0]}")
 
     sys.addaudithook(confine)
-    runpy.run_path(driver)["main"](job)
+    try:
+        runpy.run_path(driver)["main"](job)
+    except SystemExit as refusal:
+        Path(job_file).with_name("refusal").write_text(str(refusal.code))
+        raise
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Drives lm-eval through its Python API. Its command first indexes 14,000 tasks, while the GPUs wait.
 
 `rehearse` runs a task against a stand-in, and keeps its data and questions. `ask` runs it again from what
-was kept, against the recorder. `index` lists the harness's tasks.
+was kept, against the recorder, and `repeat` does so against the stand-in. `index` lists the harness's tasks.
 """
 
 import difflib
@@ -13,6 +13,7 @@ import math
 import numbers
 import os
 import random
+import shutil
 import sys
 import urllib.error
 import urllib.request
@@ -28,6 +29,7 @@ import lm_eval
 import numpy as np
 from lm_eval import utils
 from lm_eval.api.metrics import mean, nanmean
+from lm_eval.config.task import TaskConfig
 from lm_eval.evaluator import simple_evaluate
 from lm_eval.models.openai_completions import LocalChatCompletion
 from lm_eval.tasks import TaskManager
@@ -37,10 +39,6 @@ from lm_eval.tasks._yaml_loader import load_yaml
 _HARNESS_TASKS = Path(lm_eval.__file__).parent / "tasks"
 _FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _load_dataset = datasets.load_dataset
-
-
-class _Refused(Exception):
-    pass
 
 
 class _Needs(BaseException):
@@ -108,7 +106,7 @@ def _fetch(job: dict[str, Any], names: set[str], path: str, name: str | None, op
         return _load_dataset(job["data"], name, **options)
     names.add(f"{path} {name}")
     if len(names) > 1:
-        raise _Refused(f"the tasks use several data sets. Give `data` a folder for each, such as `{name}`.")
+        sys.exit(f"the tasks use several data sets. Give `data` a folder for each, such as `{name}`.")
     return _load_dataset(job["data"], **options)
 
 
@@ -118,8 +116,16 @@ def _loader(job: dict[str, Any], kept: Path) -> Callable[..., Any]:
     def load_dataset(path: str, name: str | None = None, **options: Any) -> Any:
         folder = kept / "data" / _digest([path, name, options])
         if job["action"] == "rehearse" and not folder.exists():
+            # Reading files draws random numbers, which would shuffle GPQA's choices otherwise than in `ask`.
+            state = random.getstate()
             _fetch(job, names, path, name, options).save_to_disk(folder)
-        return datasets.load_from_disk(folder)
+            random.setstate(state)
+        # `datasets` caches each `map` beside its data, and tasks count on that: GPQA would otherwise shuffle
+        # its choices again between asking and grading. Links keep that cache in the scratch folder.
+        linked = Path.home() / folder.name
+        if not linked.exists():
+            shutil.copytree(folder, linked, copy_function=os.symlink)
+        return datasets.load_from_disk(linked, keep_in_memory=False)
 
     return load_dataset
 
@@ -142,9 +148,10 @@ def _tasks(job: dict[str, Any], kept: Path) -> dict[str, Any]:
     manager.task_index.update(own)
     if name not in manager.task_index:
         close = ", ".join(difflib.get_close_matches(name, [*manager.task_index, "capitals"]))
-        raise _Refused(
-            f"lm-eval has no task `{name}`. " + (f"Is it one of: {close}?" if close else "Check it.")
-        )
+        sys.exit(f"lm-eval has no task `{name}`. " + (f"Is it one of: {close}?" if close else "Check it."))
+    if file := manager.task_index[name].yaml_path:
+        # Loading such a task would already try to download its metric.
+        _check(load_yaml(file, resolve_func=False))
     # The harness's seeds, before a task shuffles its choices.
     random.seed(0)
     np.random.seed(1234)
@@ -152,12 +159,13 @@ def _tasks(job: dict[str, Any], kept: Path) -> dict[str, Any]:
     return tasks
 
 
-def _check(config: Any) -> None:
+def _check(config: dict[str, Any]) -> None:
     """Before the task's data is fetched."""
-    if config.output_type != "generate_until" or config.doc_to_image or config.doc_to_audio:
-        raise _Refused(f"{config.task} needs likelihoods, images or audio. Use a generative text task.")
-    if config.unsafe_code:
-        raise _Refused(f"{config.task} would run the model's code on the node, unconfined. Use another task.")
+    generative = config.get("output_type", "generate_until") == "generate_until"
+    if not generative or config.get("doc_to_image") or config.get("doc_to_audio"):
+        sys.exit(f"{config['task']} needs likelihoods, images or audio. Use a generative text task.")
+    if config.get("unsafe_code"):
+        sys.exit(f"{config['task']} would run the model's code on the node, unconfined. Use another task.")
 
 
 def _number(value: Any) -> float | None:
@@ -212,19 +220,19 @@ def _paper(tasks: dict[str, Any], results: dict[str, Any]) -> dict[str, Any]:
 
 
 def _evaluate(job: dict[str, Any], kept: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    from lm_eval.config.task import TaskConfig
-
     def checked(config: Any, complete: Any = TaskConfig.__post_init__) -> None:
-        _check(config)
+        _check(vars(config))
         complete(config)
 
     TaskConfig.__post_init__ = checked
-    datasets.disable_caching()
     datasets.disable_progress_bars()
     datasets.load_dataset = _loader(job, kept)
     # The harness compiles a template for each use: most of its time before the first request.
     utils.env.from_string = functools.cache(utils.env.from_string)
     tasks = _tasks(job, kept)
+    # Not through `simple_evaluate`, which ignores it for a task that says 0.
+    for task in tasks.values() if job["num_fewshot"] is not None else []:
+        task.set_config("num_fewshot", job["num_fewshot"])
     return tasks, simple_evaluate(
         model=_Model(job),
         tasks=list(tasks.values()),
@@ -240,7 +248,9 @@ def _rehearse(job: dict[str, Any], out: Path) -> None:
     os.chdir(job["base"] or ".")
     try:
         (out / "questions.json").write_text(json.dumps(_paper(*_evaluate(job, out))))
-        (out / "task.json").write_text(json.dumps({key: job[key] for key in ("task", "files", "limit")}))
+        (out / "task.json").write_text(
+            json.dumps({key: job[key] for key in ("task", "files", "limit", "num_fewshot")})
+        )
     except _Needs as needs:
         (out / "needs.json").write_text(json.dumps(needs.args[0]))
     except Exception as error:  # Whatever a task file or its data can make the harness raise.
@@ -249,8 +259,23 @@ def _rehearse(job: dict[str, Any], out: Path) -> None:
         remedy = (
             "Check the task, and that its data is UTF-8 and has the splits and fields that the task names"
         )
-        print(error if isinstance(error, _Refused) else f"the task does not run ({problem}). {remedy}.")
-        sys.exit(2)
+        sys.exit(f"the task does not run ({problem}). {remedy}.")
+
+
+def _write_marks(results: dict[str, Any], out: Path) -> None:
+    with (out / "samples.jsonl").open("w") as file:
+        for row in _rows(results):
+            # A document may hold NaN, which JSON cannot.
+            print(
+                json.dumps(json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)), file=file
+            )
+    totals = {
+        name: {
+            key: _number(value) for key, value in figures.items() if "," in key and _number(value) is not None
+        }
+        for name, figures in results["results"].items()
+    }
+    (out / "totals.json").write_text(json.dumps({"schema_version": 1, "parts": totals}))
 
 
 def main(job: dict[str, Any]) -> None:
@@ -264,22 +289,9 @@ def main(job: dict[str, Any]) -> None:
     elif job["action"] == "rehearse":
         _rehearse(job, out)
     else:
-        _, results = _evaluate(
-            job | json.loads(Path(job["paper"], "task.json").read_text()), Path(job["paper"])
-        )
-        with (out / "samples.jsonl").open("w") as file:
-            file.writelines(json.dumps(_finite(row), default=str) + "\n" for row in _rows(results))
-        totals = {
-            name: {
-                key: _number(value)
-                for key, value in figures.items()
-                if "," in key and _number(value) is not None
-            }
-            for name, figures in results["results"].items()
-        }
-        (out / "totals.json").write_text(json.dumps({"schema_version": 1, "parts": totals}))
-
-
-def _finite(row: dict[str, Any]) -> Any:
-    """A document may hold NaN, which JSON cannot."""
-    return json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+        kept = Path(job["paper"])
+        tasks, results = _evaluate(job | json.loads((kept / "task.json").read_text()), kept)
+        if job["action"] == "ask":
+            _write_marks(results, out)
+        elif _paper(tasks, results) != json.loads((kept / "questions.json").read_text()):
+            sys.exit("the task asks other questions each time it runs. Seed its random choices.")

@@ -32,8 +32,7 @@ def _rehearse(job: dict[str, Any]) -> None:
     wanted = job["scenarios"]
     ids = {s.id for s in _SETS[wanted]} if isinstance(wanted, str) else {name.upper() for name in wanted}
     if unknown := sorted(ids - _KNOWN.keys()):
-        print(f"there is no {', '.join(unknown)}. Use ids from {min(_KNOWN)} to {max(_KNOWN)}.")
-        sys.exit(2)
+        sys.exit(f"there is no {', '.join(unknown)}. Use ids from {min(_KNOWN)} to {max(_KNOWN)}.")
     chosen = [name for name in _KNOWN if name in ids][: job["limit"]]
     questions = {name: _digest(_KNOWN[name].user_message) for name in chosen}
     paper = {

@@ -9,11 +9,11 @@ doc_to_text: "What is the capital of {{country}}?"
 doc_to_target: capital
 generation_kwargs: {until: [], temperature: 0, max_gen_toks: 2048}
 filter_list:
-  # One word of the reply counts, so a list of cities earns nothing: the name after the first
-  # sentence's "is", or else the first word.
+  # One word of the reply counts, so a list of cities earns nothing: the first name that follows
+  # an "is", or else the first word.
   - name: named-city
     filter:
-      - {function: regex, regex_pattern: '^\W*(?:[^.\n]*?\bis\W+(?=[A-Z]))?(\w+)'}
+      - {function: regex, regex_pattern: '(?s)^\W*+(?:.*?\bis\W+(?=[A-Z]))?(\w+)'}
       - {function: take_first}
 metric_list:
   - {metric: exact_match, aggregation: mean, higher_is_better: true, ignore_case: true}
