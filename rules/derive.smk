@@ -1,16 +1,16 @@
 rule measure:
-    """Turn one point's evidence into metrics and a validity verdict."""
-    localrule: True
     input:
         plan=ancient(sweep.agenda.resolved),
         served=sweep.served,
     output:
         RUN.folder / "{point}/point.json",
+    log:
+        RUN.state / "logs/{point}/measure.log",
+    """Turn one point's evidence into metrics and a validity verdict."""
+    localrule: True
     params:
         run=RUN.folder,
         version=sweep.version,
-    log:
-        RUN.state / "logs/{point}/measure.log",
     shell:
         script("measure") + " {params.run:q} {wildcards.point:q} 2>{log:q}"
 
@@ -21,15 +21,15 @@ use rule measure as evaluate with:
 
 
 rule power:
-    """Integrate the GPUs' power over one point's window."""
-    localrule: True
     input:
         point=RUN.folder / "{point}/point.json",
     output:
         RUN.folder / "{point}/power.json",
-    params:
-        run=RUN.folder,
     log:
         RUN.state / "logs/{point}/power.log",
+    """Integrate the GPUs' power over one point's window."""
+    localrule: True
+    params:
+        run=RUN.folder,
     shell:
         script("power") + " {params.run:q} {wildcards.point:q} 2>{log:q}"

@@ -1,6 +1,4 @@
 rule prepare:
-    """Fill the snapshot cache with all that one job needs."""
-    localrule: sweep.prepare_is_local
     input:
         frozen=f"{JOB}/frozen.json",
     output:
@@ -10,6 +8,8 @@ rule prepare:
     wildcard_constraints:
         run=sweep.run_pattern,
         job=sweep.job_pattern,
+    """Fill the snapshot cache with all that one job needs."""
+    localrule: sweep.prepare_is_local
     resources:
         **sweep.resources("prepare"),
     shell:

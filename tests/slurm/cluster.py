@@ -62,7 +62,8 @@ def _configuration(folder):
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
     lines += [
-        f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={7001 + index} CPUs=64 RealMemory=512000 Gres=gpu:h100:8"
+        f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={7001 + index} CPUs=64 "
+        f"RealMemory=512000 Gres=gpu:h100:8"
         for index, name in enumerate(NODES)
     ]
     lines += ["PartitionName=h100 Nodes=ALL Default=YES MaxTime=480", "PartitionName=cpu Nodes=n4"]

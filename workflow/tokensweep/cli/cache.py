@@ -30,7 +30,8 @@ def run(arguments: Namespace) -> int:
         day = time.strftime("%Y-%m-%d", time.localtime(item.manifest.created_s))
         users = f"{len(item.runs)} run{'s' * (len(item.runs) > 1)}" if item.runs else "unused"
         print(
-            f"{item.folder.parent.name:13} {_megabytes(item):10,.1f} MB  {day}  {users:8} {item.manifest.label}"
+            f"{item.folder.parent.name:13} {_megabytes(item):10,.1f} MB  {day}  {users:8} "
+            f"{item.manifest.label}"
         )
     verb = "Holds" if not pruning else "Would free" if arguments.dry_run else "Freed"
     print(f"{verb} {_megabytes(*items):,.1f} MB in {len(items)} entries: {cache.root}")

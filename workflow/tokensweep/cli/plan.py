@@ -54,7 +54,8 @@ def _as_data(boot: Booking) -> dict[str, Any]:
 def _process_lines(process: Process) -> Iterator[str]:
     gpus = f", GPUs {','.join(map(str, process.gpus))}" if process.gpus else ""
     span = f" to {process.node + process.span - 1}" if process.span > 1 else ""
-    yield f"  node {process.node}{span}: {process.name}{gpus}{f', in {process.image}' if process.image else ''}"
+    image = f", in {process.image}" if process.image else ""
+    yield f"  node {process.node}{span}: {process.name}{gpus}{image}"
     yield "    " + " ".join(
         [*(f"{k}={shlex.quote(v)}" for k, v in process.env.items()), shlex.join(process.argv)]
     )
@@ -78,7 +79,7 @@ def _lines(plan: Plan, boots: list[Booking]) -> Iterator[str]:
     )
     yield from plan.todo.values()
     hours = sum(boot.gpu_hours for boot in boots)
-    yield f"Points: {len(plan.points)}. Boots: {len(boots)}. GPU-hours, at most: {hours:.1f}. Site: {plan.site_name}."
+    yield f"Site {plan.site_name}. Points: {len(plan.points)}. Boots: {len(boots)}. GPU-hours: {hours:.1f}."
 
 
 def run(arguments: Namespace) -> int:

@@ -56,7 +56,8 @@ def _job_lines(run: Run, on_slurm: bool, running: set[str | None]) -> Iterator[s
             doing, point = _doing(job)
             running.add(point)
             where = f"on {entry.nodes}" if entry.nodes else f"({entry.reason})"
-            yield f"Slurm job {entry.id}: {entry.state} {where}, {entry.time_left} left{doing and ': '}{doing}"
+            line = f"Slurm job {entry.id}: {entry.state} {where}, {entry.time_left} left"
+            yield f"{line}: {doing}" if doing else line
     elif live:
         begun = [job for job in jobs_of(run) if job.journal_file.exists()]
         for job in sorted(begun, key=lambda job: job.journal_file.stat().st_mtime)[-1:]:

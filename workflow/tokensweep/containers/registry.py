@@ -16,7 +16,8 @@ from tokensweep.errors import Fault
 DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 _DOCKER_HUB = "registry-1.docker.io"
 _REFERENCE = re.compile(
-    r"(?:docker://)?(?:(?P<registry>localhost|[\w-]+(?:[.:][\w-]+)+)[/#])?(?P<repository>[a-z0-9][a-z0-9._/-]*)"
+    r"(?:docker://)?(?:(?P<registry>localhost|"
+    r"[\w-]+(?:[.:][\w-]+)+)[/#])?(?P<repository>[a-z0-9][a-z0-9._/-]*)"
     r"(?::(?P<tag>\w[\w.-]*))?(?:@(?P<digest>sha256:[0-9a-f]{64}))?"
 )
 _ACCEPT = ", ".join(
@@ -58,7 +59,7 @@ class Reference(NamedTuple):
 
 
 def _login(registry: str) -> str | None:
-    """As `docker login` stores it, or from REGISTRY_USERNAME and REGISTRY_PASSWORD where REGISTRY names it."""
+    """From REGISTRY_USERNAME and REGISTRY_PASSWORD if REGISTRY names it, else from `docker login`."""
     if os.environ.get("REGISTRY") == registry and "REGISTRY_PASSWORD" in os.environ:
         pair = f"{os.environ.get('REGISTRY_USERNAME', '')}:{os.environ['REGISTRY_PASSWORD']}"
         return f"Basic {base64.b64encode(pair.encode()).decode()}"

@@ -61,7 +61,8 @@ def _check_partition(site: dict[str, Any]) -> Iterator[Finding]:
         yield Finding(
             "fail",
             "GRES",
-            f"no node has {slurm['gres']}:{site['gpus_per_node']} (found: {found}). Correct `slurm.gres` or `gpus_per_node`",
+            f"no node has {slurm['gres']}:{site['gpus_per_node']} (found: {found}). Correct `slurm.gres` or "
+            f"`gpus_per_node`",
         )
     else:
         yield Finding("ok", "GRES", ", ".join(sorted(offered)))

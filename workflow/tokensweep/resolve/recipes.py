@@ -108,7 +108,7 @@ def _is_task_file(keys: Section) -> bool:
 
 
 def read_all(files: list[Path]) -> list[Document]:
-    """A file that others extend, and that is not a whole recipe, is only a base. An eval's task file is none."""
+    """Passes over evals' task files, and over bases: files that others extend and that are not whole."""
     reader = _Reader()
     read = [(path, reader.whole(path)) for path in files]
     documents: dict[str, Document] = {}
@@ -120,6 +120,7 @@ def read_all(files: list[Path]) -> list[Document]:
         document = Document(_name_of(path, keys), str(path), keys)
         if (other := documents.setdefault(document.name.casefold(), document)) is not document:
             raise InputError(
-                f"{path}: name: {document.name!r} is also the name of {other.source}. Give one another `name`."
+                f"{path}: name: {document.name!r} is also the name of {other.source}. Give one another "
+                f"`name`."
             )
     return list(documents.values())

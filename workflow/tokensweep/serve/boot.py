@@ -110,7 +110,8 @@ class Boot:
         write_text(path, "".join(f"== {name}\n{text}\n" for name, text in doings))
         return self.fleet.fault(
             reason,
-            f"{event}, waiting for {what}{self._detail and ': '}{self._detail.rstrip('.')}. What each process was doing: {path}",
+            f"{event}, waiting for {what}{self._detail and ': '}{self._detail.rstrip('.')}. What each "
+            f"process was doing: {path}",
         )
 
     def _port_is_ours(self) -> bool:
@@ -121,7 +122,8 @@ class Boot:
                 raise Fault(
                     "foreign_listener",
                     f"Port {port} is held by a process that this job did not start. It was neither measured "
-                    "nor stopped. If the command starts a container, use `server.image` instead; else run again.",
+                    "nor stopped. If the command starts a container, use `server.image` instead; else run "
+                    "again.",
                 )
             self._owned = True
         return self._owned

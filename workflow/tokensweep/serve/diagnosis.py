@@ -29,13 +29,16 @@ SIGNATURES = (
     ),
     Signature(
         "out_of_memory",
-        r"OutOfMemoryError|CUDA error: out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES|No available memory for the cache blocks|larger than the available KV cache memory",
-        "The GPUs ran out of memory. Lower the memory utilisation, the batched tokens or the context; suspect a changed image.",
+        r"OutOfMemoryError|CUDA error: out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES|"
+        r"No available memory for the cache blocks|larger than the available KV cache memory",
+        "The GPUs ran out of memory. Lower the memory utilisation, the batched tokens or the context; "
+        "suspect a changed image.",
     ),
     Signature(
         "device_assert",
         r"device-side assert",
-        "A kernel's assertion failed. With speculative decoding, set `max-num-seqs` lower; else try another image.",
+        "A kernel's assertion failed. With speculative decoding, set `max-num-seqs` lower; else try another "
+        "image.",
     ),
     Signature(
         "illegal_address",
@@ -127,7 +130,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(log: Path, offset: int = 0) -> Diagnosis:
-    """Reads from `offset`, so that what a server logged and survived before a point is not blamed for it."""
+    """Reads from `offset`, so that what a server logged earlier, and survived, is not blamed."""
     matched: dict[str, str] = {}
     exception = error = last = frame = None
     with log.open(encoding="utf-8", errors="replace") as lines:

@@ -10,7 +10,7 @@ _MOVED_BYTES = 1 << 20
 
 
 class Progress:
-    """A boot moves while it logs something new, starts a process, reads from storage or changes its memory."""
+    """A boot moves while it logs, starts a process, reads from storage or changes its memory."""
 
     def __init__(self, patience_s: float, activity: Callable[[], list[dict[str, int]]]) -> None:
         self._patience_s = patience_s

@@ -260,6 +260,7 @@ def _check_context(point: Point, server: Server) -> None:
     if needed and server.context_tokens and needed > server.context_tokens:
         raise Fault(
             "context_exceeded",
-            f"A prompt and its reply take {needed} tokens, and the server's context is {server.context_tokens}. "
+            f"A prompt and its reply take {needed} tokens, and the server's context is "
+            f"{server.context_tokens}. "
             "Shorten `isl` or `osl`, or raise the context.",
         )

@@ -14,7 +14,7 @@ from tokensweep.serve.stopping import Stopping
 
 
 def serve(job: Job, owner: int) -> None:
-    """`owner` is the Snakemake process. Without it nobody would derive or release anything, so the job ends."""
+    """`owner` is the Snakemake process that started this one. The job ends with it."""
     order = job.order()
     if order.slurm_conf:
         os.environ["SLURM_CONF"] = order.slurm_conf

@@ -1,4 +1,4 @@
-"""Being told to stop. A signal only sets a flag, so that it cannot cut a finished capture off from its record."""
+"""Being told to stop. A signal only sets a flag, so it cannot part a finished capture from its record."""
 
 import os
 import signal

@@ -67,9 +67,7 @@ class Sweep(Graph):
             _say(f"Nothing to measure: the results in {self.run.folder} were measured {when}.")
         if given_up := sum(bool(standing.attempts) and not standing.completed for standing in standings):
             most = self.settings.max_attempts
-            _say(
-                f"{given_up} failed {most} times, and will be tried again only with `--config max_attempts={most + 1}`."
-            )
+            _say(f"{given_up} failed {most} times. To try again, add `--config max_attempts={most + 1}`.")
         _say("To measure afresh beside them, name a new run: `--config run=NAME`.")
 
     def start(self) -> None:
@@ -79,7 +77,8 @@ class Sweep(Graph):
             if not self._held.enter_context(try_lock(lock, 1)):
                 raise Fault(
                     "run_locked",
-                    f"{self.run.folder} is already being run by {holder(lock)}. Wait for it, or name another run.",
+                    f"{self.run.folder} is already being run by {holder(lock)}. Wait for it, or name another "
+                    f"run.",
                 )
             if self.slurm and self.run.jobs.exists() and (self.bookings or not self.agenda.current.exists()):
                 self._refuse_live_jobs()
@@ -145,13 +144,12 @@ class Sweep(Graph):
                 _say(f"failed: {problem}")
 
     def _release(self) -> None:
+        remedy = f"Run `tokensweep cancel {self.settings.run}`."
         try:
             if survivors := queue.cancel(self.run, _CANCEL_PATIENCE_S, _say):
-                _say(
-                    f"Still in the queue: {queue.describe(survivors)}. Run `tokensweep cancel {self.settings.run}`."
-                )
+                _say(f"Still in the queue: {queue.describe(survivors)}. {remedy}")
         except Fault as fault:
-            _say(f"{fault.message}\nJobs may still be running. Run `tokensweep cancel {self.settings.run}`.")
+            _say(f"{fault.message}\nJobs may still be running. {remedy}")
         failed = {job.wildcards.job for job in self._workflow.scheduler.failed if job.rule.name == "serve"}
         for name in failed:
             job = Job(self.run, name)

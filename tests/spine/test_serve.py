@@ -1,0 +1,160 @@
+"""One job, without Snakemake around it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+from tests.sweeps import ROOT, fixed, simulated, wait_for
+from tokensweep.derive.standing import Ledger
+from tokensweep.errors import Fault
+from tokensweep.files import write_json
+from tokensweep.prepare.stage import prepare
+from tokensweep.process.supervised import Supervised
+from tokensweep.resolve.stage import Agenda, resolve
+from tokensweep.run.capture import Gpu, Node
+from tokensweep.run.jobs import Job
+from tokensweep.serve.diagnosis import diagnose
+from tokensweep.serve.gpus import occupied
+from tokensweep.spec.settings import Settings
+
+
+@pytest.fixture
+def job(sweep, monkeypatch):
+    monkeypatch.chdir(sweep.folder)
+
+    def prepared(**keys):
+        sweep.recipe(**{"workloads": {"w": fixed([1])}} | keys)
+        agenda = Agenda(settings := Settings(recipes="mine"))
+        agenda.run.state.mkdir(parents=True)
+        resolve(settings, agenda.outputs())
+        prepare(made := Job(agenda.run, agenda.bookings[0].name))
+        return made
+
+    return prepared
+
+
+def start(sweep, job):
+    return subprocess.Popen(
+        [sys.executable, ROOT / "scripts/serve.py", job.order_file, str(os.getpid())], env=sweep.env
+    )
+
+
+def served(sweep, job):
+    assert start(sweep, job).wait(200) == 0
+    assert not sweep.strays()
+    return [Ledger(job.run).standing(point) for point in job.order().points]
+
+
+def script(text, **keys):
+    return {"engine": "command", "command": ["{{ python }}", "-c", text, "{{ port }}"]} | keys
+
+
+def test_a_failed_boot_gives_first_error_cause_and_log(sweep, job):
+    server = script(
+        "print('loading'); print('torch.OutOfMemoryError: CUDA out of memory'); raise RuntimeError('init "
+        "failed')"
+    )
+    standings = served(sweep, job(server=server, workloads={"w": fixed([1, 2])}))
+    assert [standing.reason for standing in standings] == ["out_of_memory"] * 2
+    assert "First error: torch.OutOfMemoryError" in standings[0].message
+    assert "server.log" in standings[0].message
+    assert sweep.boots() == 1
+
+
+def test_harmless_messages_are_no_progress(sweep, job):
+    chatter = "import time\nwhile True: print('No available shared memory broadcast block'); time.sleep(0.1)"
+    (standing,) = served(sweep, job(server=script(chatter, stall_timeout=2)))
+    assert standing.reason == "boot_stalled"
+    assert "waits in" in next(sweep.results.rglob("processes.txt")).read_text()
+
+
+def test_a_silent_compile_is_progress_until_the_deadline(sweep, job):
+    compiling = "import subprocess\nwhile True: subprocess.run(['sleep', '0.2'])"
+    (standing,) = served(sweep, job(server=script(compiling, stall_timeout=2, boot_timeout=6)))
+    assert standing.reason == "boot_timeout"
+
+
+def test_a_foreign_listener_is_neither_measured_nor_killed(sweep, job):
+    announce = "import pathlib, sys, time; pathlib.Path('p').write_text(sys.argv[1]); pathlib.Path('p').rename('port'); time.sleep(200)"
+    made = job(server=script(announce))
+    running = start(sweep, made)
+    wait_for((sweep.folder / "port").exists)
+    with socket.create_server(("127.0.0.1", int((sweep.folder / "port").read_text()))) as foreign:
+        assert running.wait(100) == 0
+        assert foreign.accept()[0].recv(100) == b""
+    assert Ledger(made.run).standing(made.order().points[0]).reason == "foreign_listener"
+
+
+def test_a_server_with_another_model_is_refused(sweep, job):
+    (standing,) = served(sweep, job(server=simulated("--model", "other")))
+    assert standing.reason == "wrong_model"
+
+
+def test_a_job_refuses_another_method_version_and_a_point_past_its_deadline(sweep, job):
+    made = job(
+        workloads={"w": fixed([1, 2, 3])}, server=simulated("--fault", "hang", "--fault-at-concurrency", 2)
+    )
+    order = made.order()
+    order.points[0] = replace(order.points[0], method=0)
+    order.points[1] = replace(order.points[1], deadline_s=1)
+    write_json(made.order_file, order)
+    assert [standing.reason for standing in served(sweep, made)][:2] == ["method_changed", "deadline"]
+
+
+def test_occupied_and_missing_gpus_are_found_before_the_boot(job):
+    (server,) = job(server=simulated() | {"gpus": 2}).order().servers.values()
+    gpus = [Gpu(device=str(i), used_mib=used, total_mib=80000) for i, used in enumerate((500, 60000, 70000))]
+    assert occupied(server, [Node(name="n", address="", gpus=gpus)]) == [
+        "GPU 1 on n has 60000 of 80000 MiB in use"
+    ]
+    with pytest.raises(Fault, match="needs 2 GPUs"):
+        occupied(server, [Node(name="n", address="", gpus=gpus[:1])])
+
+
+STUBBORN = """
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if not os.fork():
+    os.setsid()
+    if os.fork():
+        os._exit(0)
+    print(os.getpid(), flush=True)
+time.sleep(300)
+"""
+
+
+@pytest.mark.parametrize("end", ["stop", "signal"])
+def test_the_guard_ends_a_daemonised_child_that_ignores_sigterm(tmp_path, end):
+    with Supervised([sys.executable, "-c", STUBBORN], tmp_path / "log", grace_s=0.2) as tree:
+        daemon = psutil.Process(int(wait_for(tree.log.read_text)))
+        if end == "signal":
+            os.kill(tree.pid, signal.SIGHUP)
+            assert tree.wait(60) is not None
+    wait_for(lambda: not daemon.is_running() or daemon.status() == psutil.STATUS_ZOMBIE)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "first_error"),
+    [
+        ("vllm_startup_failure", "gpus_occupied", "Free memory on device"),
+        ("vllm_engine_died_midrun", "engine_died", "Error"),
+    ],
+)
+def test_real_logs_are_classified(field_data, name, reason, first_error):
+    found = diagnose(field_data / "logs" / f"{name}.log")
+    assert found.reason == reason
+    assert first_error in found.first_error
+    assert "maximum context" not in found.first_error
+
+
+def test_an_unknown_failure_gives_the_first_exception_not_a_warning(tmp_path):
+    (log := tmp_path / "log").write_text(
+        "WARNING ImportError: no x\n    raise KeyError(a)\nKeyError: 'a'\nOSError: later\n"
+    )
+    assert diagnose(log) == ("KeyError: 'a'", None, "")
