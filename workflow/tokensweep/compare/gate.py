@@ -1,0 +1,30 @@
+"""What makes a sweep exit non-zero, once every output is written."""
+
+from tokensweep.files import read_json
+from tokensweep.results.comparison import Conclusion
+from tokensweep.run.layout import Run
+from tokensweep.summarize.row import Row, grouped
+from tokensweep.summarize.table import read_rows
+from tokensweep.summarize.wording import counted, one_line, some
+
+
+def problems(run: Run, *, strict: bool) -> list[str]:
+    return causes(read_rows(run.summary_csv), read_json(run.comparison, Conclusion), strict=strict)
+
+
+def causes(rows: list[Row], conclusion: Conclusion, *, strict: bool) -> list[str]:
+    owed = [row for row in rows if row.owed]
+    bad = grouped((row for row in owed if not row.valid), lambda row: (row.status, row.reason))
+    lines = [
+        f"{counted(len(group), 'point')} {status} ({reason}): {some([row.label for row in group])}"
+        for (status, reason), group in bad.items()
+    ]
+    lines += [
+        f"{row.label} scored {row.score_share:.4g}, under its min_score of {row.min_score_share}"
+        for row in owed
+        if row.under_min_score
+    ]
+    lines += [f"regression: {line}" for line in conclusion.regressions]
+    if strict and conclusion.verdict not in ("pass", "regression"):
+        lines.append(f"The gate is strict, and the verdict is {conclusion.verdict}. {conclusion.headline}")
+    return [one_line(line) for line in lines]

@@ -1,0 +1,54 @@
+"""Reads the runs that are compared, and writes into none of them."""
+
+import glob
+from collections.abc import Iterable
+from pathlib import Path
+
+from tokensweep.errors import InputError
+from tokensweep.run.layout import RESULTS, Run
+from tokensweep.summarize.row import Row
+from tokensweep.summarize.table import read_rows
+
+
+def current(run: Run) -> list[Row]:
+    # Checking a baseline happens inside Snakemake, and seldom needs these.
+    from tokensweep.summarize.results import results_of
+    from tokensweep.summarize.rows import rows_of
+
+    plan = run.plan()
+    return rows_of(plan, results_of(run, plan))
+
+
+def located(path: Path) -> Path:
+    for candidate in (path.expanduser(), RESULTS / path):
+        if candidate.is_file() or any((candidate / name).is_file() for name in ("summary.csv", "plan.json")):
+            return candidate
+    raise InputError(
+        f"{path}: no run or summary there. Give a run's folder, its summary.csv, or a name under {RESULTS}/."
+    )
+
+
+def recorded(path: Path) -> list[Row]:
+    """What a run reported. One that was cut off before its summary is read from its evidence."""
+    path = located(path)
+    if path.suffix == ".json":
+        raise InputError(
+            f"{path}: expected a run's folder or its summary.csv. Make a run of InferenceX or vLLM results "
+            "with `tokensweep import`."
+        )
+    summary = path if path.is_file() else Run(path).summary_csv
+    return read_rows(summary) if summary.is_file() else current(Run(path))
+
+
+def baseline_rows(path: Path) -> list[Row]:
+    rows = recorded(path)
+    if not any(row.valid and row.reportable for row in rows):
+        raise InputError(f"{path}: this baseline has no valid point. Give a run that measured something.")
+    return rows
+
+
+def history_rows(patterns: Iterable[str]) -> list[Row]:
+    """A glob may match nothing, or a night that never finished: the comparison says what it learnt from."""
+    found = {Path(match) for pattern in patterns for match in glob.glob(pattern)}  # noqa: PTH207 (absolute ones)
+    summaries = sorted(path if path.is_file() else Run(path).summary_csv for path in found)
+    return [row for summary in summaries if summary.is_file() for row in read_rows(summary)]

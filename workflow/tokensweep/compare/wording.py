@@ -1,0 +1,119 @@
+"""A comparison in words and tables, for the terminal, the Markdown and the page."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tokensweep.compare.metrics import SCORE, title
+from tokensweep.results.comparison import Change, Comparison, Pair, Verdict
+from tokensweep.summarize.row import grouped
+from tokensweep.summarize.wording import Table, counted, figure, some
+
+_ORDER = ("regression", "lost", "incomparable", "inconclusive", "improvement", "pass", "new")
+_DONE = {"regression": "regressed", "pass": "passed"}
+
+
+def _amount(change: Change, value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value * 100:+.1f}" + (" pt" if change.metric.startswith(SCORE) else "%")
+
+
+def _level(change: Change, value: float | None) -> str:
+    if value is None:
+        return "not measured"
+    return f"{value:.1%}" if change.metric.startswith(SCORE) else figure(value)
+
+
+def _interval(change: Change) -> str:
+    return "-" if change.low is None else f"{_amount(change, change.low)} to {_amount(change, change.high)}"
+
+
+def regression_line(pair: Pair) -> str:
+    worse = [change for change in pair.changes if change.verdict == "regression"]
+    return f"{pair.point}: " + some(
+        [f"{title(c.metric)} {_amount(c, c.change)} ({_interval(c)})" for c in worse]
+    )
+
+
+def headline(verdict: Verdict, pairs: Sequence[Pair]) -> str:
+    counts: Counter[str] = Counter(pair.verdict for pair in pairs)
+    parts = [f"{counts[name]:,} {_DONE.get(name, name)}" for name in _ORDER if name in counts]
+    if verdict == "pass":
+        why = "Nothing got worse by more than its margin."
+    elif verdict == "regression":
+        why = "A figure got worse by more than its margin, beyond what noise explains."
+    elif "incomparable" in counts:
+        why = next(str(pair.message) for pair in pairs if pair.verdict == "incomparable")
+    elif verdict == "incomparable":
+        why = "No valid point has the same recipe, variant, workload and load on both sides."
+    elif "lost" in counts:
+        why = "The baseline has results that this run lacks."
+    else:
+        why = "No regression was shown, but the evidence is too thin to rule one out."
+    return f"{why} Of {counted(len(pairs), 'point')}: {', '.join(parts)}."
+
+
+def changes_table(comparison: Comparison, *, everything: bool) -> Table:
+    """The worst first. Unless `everything` is asked for: each point's first figure, and those that moved."""
+    found = [
+        (pair, change)
+        for pair in comparison.points
+        for place, change in enumerate(pair.changes)
+        if everything
+        or not place
+        or change.verdict in ("regression", "improvement")
+        or (
+            change.verdict == "inconclusive" and (change.change is None or abs(change.change) > change.margin)
+        )
+    ]
+    found.sort(key=lambda item: _ORDER.index(item[1].verdict))
+    lines = [
+        [
+            *(pair.point, title(c.metric), c.verdict),
+            *(_level(c, c.baseline), _level(c, c.new), _amount(c, c.change), _interval(c)),
+        ]
+        for pair, c in found
+    ]
+    return Table(["Point", "Figure", "Verdict", "Baseline", "This run", "Change", "Interval"], lines, 3)
+
+
+def unjudged_table(comparison: Comparison) -> Table:
+    explained = sorted(
+        (p for p in comparison.points if p.message), key=lambda pair: _ORDER.index(pair.verdict)
+    )
+    groups = grouped(explained, lambda pair: (pair.verdict, str(pair.message)))
+    lines = [[some([pair.point for pair in pairs]), *cause] for cause, pairs in groups.items()]
+    return Table(["Points", "Verdict", "Why"], lines, 3)
+
+
+def differences_table(comparison: Comparison) -> Table:
+    found = grouped(((d, pair) for pair in comparison.points for d in pair.differences), lambda item: item[0])
+    lines = [
+        [
+            *(changed.name, changed.baseline or "unset", changed.new or "unset"),
+            some(list(dict.fromkeys(pair.point.partition("/")[0] for _, pair in items))),
+        ]
+        for changed, items in found.items()
+    ]
+    return Table(["Setting", "Baseline", "This run", "Recipes"], lines, 4)
+
+
+def flips_table(comparison: Comparison, most: int) -> Table:
+    lines = [
+        [pair.point, title(change.metric), f"{len(ids):,} {way}", some(ids, most)]
+        for pair in comparison.points
+        for change in pair.changes
+        for way, ids in (("worse", change.now_wrong), ("better", change.now_right))
+        if ids
+    ]
+    return Table(["Eval", "Figure", "Flipped", "Questions"], lines, 4)
+
+
+def sections(comparison: Comparison, *, everything: bool) -> Iterator[tuple[str, Table]]:
+    tables = {
+        "Changes": changes_table(comparison, everything=everything),
+        "Not judged": unjudged_table(comparison),
+        "What differs between the servers": differences_table(comparison),
+        "Questions that flipped": flips_table(comparison, 500 if everything else 10),
+    }
+    return ((heading, table) for heading, table in tables.items() if table.lines)

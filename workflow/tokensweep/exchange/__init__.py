@@ -1,0 +1,1 @@
+"""Results of InferenceX and `vllm bench serve`, in and out."""

@@ -1,0 +1,1 @@
+"""What is shared: `summary.md`, `report.html` and `receipt.json`."""

@@ -1,0 +1,20 @@
+"""The `report` rule."""
+
+from tokensweep.files import read_json, write_json, write_text
+from tokensweep.report.contents import Contents, contents_of
+from tokensweep.report.markdown import markdown
+from tokensweep.report.page import page
+from tokensweep.report.receipt import receipt_of
+from tokensweep.results.comparison import Comparison
+from tokensweep.run.layout import Run
+
+
+def write_pages(contents: Contents, comparison: Comparison, into: Run) -> None:
+    write_text(into.summary_md, markdown(contents, comparison))
+    write_text(into.report, page(contents, comparison))
+
+
+def report(run: Run) -> None:
+    contents = contents_of(run)
+    write_pages(contents, read_json(run.comparison, Comparison), run)
+    write_json(run.receipt, receipt_of(contents))

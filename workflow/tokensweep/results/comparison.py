@@ -1,0 +1,80 @@
+"""`comparison.json`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tokensweep.files import Stored
+
+Verdict = Literal["pass", "regression", "inconclusive", "incomparable", "no-baseline"]
+Finding = Literal["pass", "improvement", "regression", "inconclusive"]
+PairVerdict = Literal["pass", "regression", "inconclusive", "incomparable", "lost", "new"]
+
+
+class Change(Struct, kw_only=True):
+    """`change`, its interval and `margin` are shares of the baseline; for a score, differences."""
+
+    metric: str
+    verdict: Finding
+    baseline: float
+    new: float | None
+    change: float | None = None
+    low: float | None = None
+    high: float | None = None
+    margin: float
+    # What the interval rests on: repeats, history, default, paired or unpaired.
+    noise: str | None = None
+    # Questions that only one side has a mark for.
+    left_out: int = 0
+    now_wrong: list[str] = []
+    now_right: list[str] = []
+
+
+class Difference(Struct, frozen=True):
+    name: str
+    baseline: str | None
+    new: str | None
+
+
+class Estimate(Struct, array_like=True):
+    """A mean over boots, and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Pair(Struct, kw_only=True):
+    point: str
+    recipe: str
+    variant: str
+    workload: str
+    concurrency: int | None
+    rate_per_s: float | None
+    tokens_per_rank: int | None
+    verdict: PairVerdict
+    reasons: list[str] = []
+    message: str | None = None
+    baseline_boots: int = 0
+    new_boots: int = 0
+    changes: list[Change] = []
+    differences: list[Difference] = []
+    # By column of the summary, so that the report can be drawn after the baseline has gone.
+    baseline: dict[str, Estimate] = {}
+
+
+class Conclusion(Stored, kw_only=True):
+    verdict: Verdict = "no-baseline"
+    headline: str = "No baseline was given, so nothing was compared."
+    # A line for each point that got worse.
+    regressions: list[str] = []
+
+
+class Comparison(Conclusion, kw_only=True):
+    baseline: str | None = None
+    # Of this run's rows, so that a stale comparison is known.
+    stamp: str = ""
+    settings: dict[str, Any] = {}
+    tests: int = 0
+    notes: list[str] = []
+    points: list[Pair] = []

@@ -1,0 +1,1 @@
+"""From derived results to `summary.csv`."""

@@ -1,0 +1,208 @@
+"""From a plan and its results to the summary's rows."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from tokensweep.results.evaluation import EvalResult
+from tokensweep.results.point import Distribution, PointResult, Rung
+from tokensweep.results.power import PowerResult
+from tokensweep.run.evidence import Provenance
+from tokensweep.run.plan import Plan, Server
+from tokensweep.summarize.answers import Answers
+from tokensweep.summarize.identity import identity_of
+from tokensweep.summarize.results import Result
+from tokensweep.summarize.row import Row, grouped
+
+_COPIED = (
+    "output_tokens_per_s",
+    "input_tokens_per_s",
+    "total_tokens_per_s",
+    "output_tokens_per_s_per_gpu",
+    "input_tokens_per_s_per_gpu",
+    "total_tokens_per_s_per_gpu",
+    "steady_output_tokens_per_s",
+    "requests_per_s",
+    "goodput_requests_per_s",
+    "cached_token_share",
+    "duration_s",
+    "leaderboard_comparable",
+)
+_ENERGY = ("energy_j", "mean_w_per_gpu", "j_per_output_token", "j_per_total_token")
+_PERCENTILES = {"p50": 0.5, "p75": 0.75, "p90": 0.9, "p95": 0.95, "p99": 0.99, "p99_9": 0.999}
+# Lists of loads, which differ between two runs without making their points differ.
+_LOADS = ("concurrency", "rate")
+
+
+def rows_of(plan: Plan, results: list[Result]) -> list[Row]:
+    mixed = _mixed_pins(results)
+    described = {name: _described(server) for name, server in plan.servers.items()}
+    return [
+        row
+        for result in results
+        for row in _rows(plan, result, described[result.point.server], mixed.get(result.point.folder))
+    ]
+
+
+def _mixed_pins(results: list[Result]) -> dict[str, str]:
+    """A message for each point, by its folder, of a curve that was measured under two values of one pin."""
+    found: dict[str, str] = {}
+    counted = (r for r in results if r.outcome.valid and r.point.use in ("measurement", "probe"))
+    for curve in grouped(counted, lambda r: (r.point.recipe, r.point.variant, r.point.name)).values():
+        pins = {pin for r in curve if r.outcome.provenance for pin in r.outcome.provenance.pins.items()}
+        for name, values in grouped(sorted(pins), lambda pin: pin[0]).items():
+            if len(values) > 1:
+                message = (
+                    f"This curve was measured with {name} at {' and at '.join(pin[1] for pin in values)}. "
+                    "Start a new run with `--config run=NAME`."
+                )
+                found |= {r.point.folder: message for r in curve}
+    return found
+
+
+def _flat(value: Any, prefix: str = "") -> dict[str, str]:
+    if isinstance(value, Mapping):
+        parts = (_flat(item, f"{prefix}.{name}" if prefix else str(name)) for name, item in value.items())
+        return {name: text for part in parts for name, text in part.items()}
+    return {} if value is None else {prefix: value if isinstance(value, str) else json.dumps(value)}
+
+
+def _described(server: Server) -> dict[str, str]:
+    model = server.model
+    images = sorted({process.image for process in server.processes if process.image})
+    named = {"engine": server.engine, "image": ", ".join(images) or None, "gpus": server.total_gpus or None}
+    named |= {"model": model.id, "revision": model.revision, "precision": model.precision}
+    return _flat(named) | _flat(server.description)
+
+
+def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | None) -> Iterator[Row]:
+    point, outcome, power = result
+    server, seen = plan.servers[point.server], outcome.provenance or Provenance()
+    site = plan.site_of(server)
+    hardware = ", ".join(sorted(set(seen.hardware))) or site.get("gpu")
+    basis = {"kind": point.kind, "method": point.method, "forced_acceptance": server.forced_acceptance}
+    row = Row(
+        recipe=point.recipe,
+        variant=point.variant,
+        workload=point.name,
+        kind=point.kind,
+        concurrency=point.concurrency,
+        rate_per_s=point.rate,
+        repeat=point.repeat,
+        status=outcome.status,
+        reason=" ".join(outcome.reasons) or None,
+        simulated=seen.simulated,
+        message=outcome.message,
+        is_eval=point.is_eval,
+        use=point.use,
+        model=server.model.id,
+        engine=server.engine,
+        gpus=server.total_gpus or None,
+        measured_at=f"{datetime.fromtimestamp(seen.ended_s, UTC):%Y-%m-%dT%H:%M:%SZ}"
+        if seen.ended_s
+        else None,
+        boot=seen.boot or None,
+        attempts=outcome.attempts,
+        folder=point.folder,
+        basis=_flat(basis)
+        | (outcome.basis if isinstance(outcome, EvalResult) else {"workload": point.workload_id}),
+        identity=identity_of(point, server, site),
+        settings=_flat({name: value for name, value in point.spec.items() if name not in _LOADS}),
+        server=described | _flat({"hardware": hardware, "version": seen.versions, "pin": seen.pins}),
+        labels=point.labels,
+    )
+    if power:
+        row.power_status, row.power_reason = power.status, " ".join(power.reasons) or None
+        row.power_warning = " ".join(power.warnings) or None
+    if row.valid and mixed:
+        row.status, row.reason, row.message = "invalid", "mixed_pins", mixed
+    elif row.valid and power and power.fails_point:
+        row.status, row.reason, row.message = "failed", row.power_reason or "power_required", power.message
+    if not row.valid or not row.reportable:
+        yield row
+    elif isinstance(outcome, EvalResult):
+        yield replace(row, **_accuracy(outcome))
+    elif isinstance(outcome, PointResult) and outcome.ladder:
+        yield from (replace(row, **_rung(rung)) for rung in outcome.ladder)
+    elif isinstance(outcome, PointResult):
+        usd_per_hour = (site.get("gpu_hour_usd") or 0) * server.total_gpus
+        yield replace(row, **_serving(outcome), **_energy(power), **_cost(outcome, usd_per_hour))
+
+
+def _error_share(spread: Distribution, name: str) -> float | None:
+    """A percentile's standard error is sqrt(p (1 - p) / n) over the density, which its neighbours give."""
+    known = [(p, value) for other, p in _PERCENTILES.items() if (value := getattr(spread, other)) is not None]
+    p, value = _PERCENTILES[name], getattr(spread, name)
+    if not value or not spread.count or len(known) < 2:
+        return None
+    place = known.index((p, value))
+    (p_below, below), (p_above, above) = known[max(place - 1, 0)], known[min(place + 1, len(known) - 1)]
+    return float(
+        f"{math.sqrt(p * (1 - p) / spread.count) * (above - below) / (p_above - p_below) / value:.3g}"
+    )
+
+
+def _latencies(source: PointResult | Rung, names: tuple[str, ...], unit: str) -> dict[str, Any]:
+    cells: dict[str, Any] = {"thin": [], "error_shares": {}}
+    for name in names:
+        spread = getattr(source, f"{name}_{unit}")
+        for statistic in ("mean", "p50", "p90", "p99") if unit == "ms" else ("p50", "p99"):
+            column = f"{name}_{statistic}_{unit}"
+            cells[column] = getattr(spread, statistic)
+            if statistic in spread.thin:
+                cells["thin"].append(column)
+            if statistic != "mean" and (error := _error_share(spread, statistic)):
+                cells["error_shares"][column] = error
+    return cells
+
+
+def _serving(result: PointResult) -> dict[str, Any]:
+    cells = _latencies(result, ("ttft", "tpot", "itl", "e2el"), "ms")
+    if result.throughput_error_share:
+        cells["error_shares"]["output_tokens_per_s"] = result.throughput_error_share
+    return cells | {
+        **{name: getattr(result, name) for name in _COPIED},
+        "tokens_per_s_per_user_p50": result.tokens_per_s_per_user.p50,
+        "completed_requests": result.requests.completed,
+        "failed_requests": result.requests.failed,
+        "input_tokens": result.tokens.input,
+        "output_tokens": result.tokens.output,
+    }
+
+
+def _energy(power: PowerResult | None) -> dict[str, Any]:
+    return {name: getattr(power, name) for name in _ENERGY} if power and power.valid else {}
+
+
+def _cost(result: PointResult, usd_per_hour: float) -> dict[str, Any]:
+    rates = {"output": result.output_tokens_per_s, "total": result.total_tokens_per_s}
+    return {
+        f"usd_per_million_{name}_tokens": usd_per_hour / 3600 / rate * 1e6
+        for name, rate in rates.items()
+        if rate and usd_per_hour
+    }
+
+
+def _rung(rung: Rung) -> dict[str, Any]:
+    return _latencies(rung, ("dispatch", "combine", "roundtrip"), "us") | {
+        name: getattr(rung, name) for name in ("tokens_per_rank", "dispatch_gb_per_s", "combine_gb_per_s")
+    }
+
+
+def _accuracy(result: EvalResult) -> dict[str, Any]:
+    held = next((score for score in result.scores.values() if score.value == result.score), None)
+    return {
+        "score_share": result.score,
+        "score_low_share": held and held.low,
+        "score_high_share": held and held.high,
+        "min_score_share": result.min_score,
+        "passed": result.passed,
+        "partial": result.partial,
+        "questions": result.questions,
+        "graded_questions": result.graded,
+        "scores": {name: Answers.of(score) for name, score in result.scores.items()},
+    }

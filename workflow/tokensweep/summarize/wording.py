@@ -1,0 +1,131 @@
+"""The words and tables that the terminal, the Markdown and the page share."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from tokensweep.summarize.row import Row, by_point, grouped
+
+SIMULATED = "SIMULATED: figures marked (sim) come from the simulated server, not from a model."
+THIN = "* rests on too few requests to be trusted."
+_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Table(NamedTuple):
+    header: list[str]
+    lines: list[list[str]]
+    # This many columns, from the left, hold words. The rest hold figures.
+    words: int = 1
+
+
+class Trouble(NamedTuple):
+    status: str
+    reason: str
+    message: str
+    points: list[str]
+
+
+def one_line(text: str) -> str:
+    """Without the control characters by which a server's message could repaint a terminal."""
+    return " ".join(_CONTROL.sub(" ", text).split())
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    digits = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{digits}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def mean_of(rows: Iterable[Row], column: str) -> float | None:
+    values = [value for row in rows if row.valid and (value := getattr(row, column)) is not None]
+    return fmean(values) if values else None
+
+
+def tally(rows: Sequence[Row]) -> str:
+    # A collective has a row for each rung, and is one point.
+    statuses = Counter({row.folder or row.label: row.status for row in rows if row.reportable}.values())
+    parts = ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
+    under = sum(row.under_min_score for row in rows)
+    return f"{counted(statuses.total(), 'point')}: {parts or 'none planned'}." + (
+        f" {counted(under, 'eval')} under min_score." if under else ""
+    )
+
+
+def troubles(rows: Iterable[Row]) -> list[Trouble]:
+    """Each distinct cause once, and those that fail the sweep first."""
+    bad = sorted(
+        (row for row in rows if not row.valid), key=lambda row: (not row.owed, row.status == "missing")
+    )
+    groups = grouped(bad, lambda row: (row.status, row.reason or "", row.message or ""))
+    return [
+        Trouble(*cause, [row.label + ("" if row.use == "measurement" else f" ({row.use})") for row in group])
+        for cause, group in groups.items()
+    ]
+
+
+def _status(repeats: list[Row]) -> str:
+    valid = sum(row.valid for row in repeats)
+    if not valid:
+        return repeats[0].status
+    return "valid" if len(repeats) == 1 else f"{valid}/{len(repeats)} valid"
+
+
+def _cell(repeats: list[Row], column: str) -> str:
+    value = mean_of(repeats, column)
+    return figure(value) + ("*" if value is not None and any(column in row.thin for row in repeats) else "")
+
+
+def _energy(repeats: list[Row]) -> str:
+    if (value := mean_of(repeats, "j_per_output_token")) is not None:
+        return figure(value)
+    states = {row.power_status for row in repeats if row.valid}
+    return "-" if not states else "invalid" if "invalid" in states else "not measured"
+
+
+def _score(repeats: list[Row]) -> list[str]:
+    value, low, high, least = (
+        mean_of(repeats, f"{name}_share") for name in ("score", "score_low", "score_high", "min_score")
+    )
+    if value is None:
+        return ["-"] * 4
+    questions = f"{mean_of(repeats, 'questions') or 0:,.0f}" + " (partial)" * any(r.partial for r in repeats)
+    met = "NOT MET" if any(row.under_min_score for row in repeats) else "met"
+    interval = "-" if low is None else f"{low:.1%} to {high:.1%}"
+    return [f"{value:.1%}", interval, questions, "-" if least is None else f"{least:.1%} {met}"]
+
+
+def result_tables(rows: Iterable[Row], *, wide: bool) -> list[Table]:
+    """Serving points, collectives and evals, each as the mean over its valid repeats."""
+    columns = {"Out tok/s": "output_tokens_per_s"}
+    if wide:
+        columns |= {
+            "Total tok/s/GPU": "total_tokens_per_s_per_gpu",
+            "Tok/s/user": "tokens_per_s_per_user_p50",
+        }
+    columns |= {"TTFT p50 ms": "ttft_p50_ms"} | ({"TTFT p99 ms": "ttft_p99_ms"} if wide else {})
+    columns |= {"TPOT p50 ms": "tpot_p50_ms"} | ({"E2EL p50 ms": "e2el_p50_ms"} if wide else {})
+    rungs = {f"{name.title()} p50 us": f"{name}_p50_us" for name in ("dispatch", "combine", "roundtrip")}
+    serving = Table(["Point", "Status", *columns, "J/out token"], [], 2)
+    ladders = Table(["Collective", "Status", *rungs], [], 2)
+    evals = Table(["Eval", "Status", "Score", "95% interval", "Questions", "min_score"], [], 2)
+    for key, repeats in by_point(rows).items():
+        start = [key.label + " (sim)" * any(row.simulated for row in repeats), _status(repeats)]
+        if key.is_eval:
+            evals.lines.append([*start, *_score(repeats)])
+        elif repeats[0].kind == "collectives":
+            ladders.lines.append([*start, *(_cell(repeats, column) for column in rungs.values())])
+        else:
+            serving.lines.append([*start, *(_cell(repeats, c) for c in columns.values()), _energy(repeats)])
+    return [table for table in (serving, ladders, evals) if table.lines]
