@@ -14,7 +14,7 @@ _MOST_THREADS = 8
 
 
 def default_threads() -> int:
-    """Half of the cores. The threads spin on each other: two on two busy cores gave 4 tokens/s, one gave 59."""
+    """Half of the cores. Threads spin on each other: two on two busy cores gave 4 tokens/s, and one 59."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):  # No cgroup, or no quota in it.
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -1,91 +1,199 @@
 """From a recipe's `server` to the exact processes of one boot."""
 
-from pathlib import PurePath
+from collections import Counter
 from typing import Any
 
-from tokensweep.engines.flags import command_line, flag_name
+from msgspec.structs import replace
+
+from tokensweep.engines import command, llamacpp, sglang, trtllm, vllm
+from tokensweep.engines.acceptance import settle
+from tokensweep.engines.boot import Boot, Engine, Group, host
+from tokensweep.engines.flags import evaluated, word
+from tokensweep.engines.frontends import add_frontend, choose_frontend
+from tokensweep.engines.groups import declared_roles, read_group
+from tokensweep.engines.placement import Demand, Layout, lay_out
+from tokensweep.engines.services import add_discovery, add_service, service_variables
+from tokensweep.engines.workers import OWN, add_workers
 from tokensweep.errors import KeyProblem
-from tokensweep.run.plan import Model, Probe, Process, Server
-from tokensweep.spec.expressions import render
+from tokensweep.run.plan import Model, Server
 from tokensweep.spec.server import ServerSpec
 from tokensweep.spec.site import Site
 
-_LAUNCH = {
-    "vllm": ["vllm", "serve", "@model_path@", "--served-model-name"],
-    "sglang": [
-        "python3",
-        "-m",
-        "sglang.launch_server",
-        "--model-path",
-        "@model_path@",
-        "--served-model-name",
-    ],
-    "llamacpp": [
-        "@python@",
-        "-m",
-        "tokensweep.engines.llamacpp_server",
-        "--model",
-        "@model_path@",
-        "--alias",
-    ],
+ENGINES: dict[str, Engine] = {
+    "vllm": vllm,
+    "sglang": sglang,
+    "trtllm": trtllm,
+    "llamacpp": llamacpp,
+    "command": command,
 }
+_FOR_ENDPOINTS = {"engine", "url", "gpus", "roles", "served_name", "api_key_env", "headers", "secrets"}
+_FOR_ENDPOINTS |= {"boot_timeout", "stall_timeout"}
 
 
 def render_server(
     spec: ServerSpec, model: Model, site: Site, variables: dict[str, Any], *, for_eval: bool
 ) -> Server:
-    name = spec.served_name or (PurePath(model.id).name if model.id.startswith("/") else model.id)
-    gpus = spec.gpus or 0
-    names = variables | {"port": "@port@", "host": "@host.0@", "python": "@python@"}
-    names |= {"model_path": "@model_path@", "model": name, "gpus": gpus}
-    try:
-        flags = {flag_name(key): value for key, value in render(spec.args, names).items()}
-        env = site.env | {key: str(value) for key, value in render(spec.env, names).items()}
-        argv = [str(word) for word in render(spec.command or [], names)]
-    except ValueError as error:
-        raise KeyProblem((), str(error)) from None
-    url = (spec.url or "http://@host.0@:@port@").rstrip("/").removesuffix("/v1")
-    if spec.engine in _LAUNCH:
-        argv = [*_LAUNCH[spec.engine], name, "--host", "@host.0@", "--port", "@port@"]
-    image = spec.image and (site.images.get(spec.image) or spec.image)
-    process = Process(
-        name="server",
-        role="aggregated",
-        argv=argv + command_line(flags),
-        env=env,
-        image=image,
-        gpus=list(range(gpus)),
-        probes=[Probe(url=f"{url}/v1/models" if spec.engine == "command" else f"{url}/health")],
-    )
-    own = spec.engine != "endpoint"
-    package = spec.engine.replace("llamacpp", "xllamacpp")
-    version = ["-c", f"from importlib.metadata import version; print(version('{package}'))"]
-    return Server(
+    """Raises KeyProblem, with a location inside `server`."""
+    server = Server(
         engine=spec.engine,
         model=model,
-        served_name=name,
-        url=url,
-        processes=[process] if own else [],
-        ports={"": 0} if own else {},
-        gpus_per_node=gpus if own else 0,
-        gpus={"aggregated": gpus} if gpus else {},
-        metrics_urls=[f"{url}/metrics"],
-        version_argv=["@python@" if spec.engine == "llamacpp" else "python3", *version]
-        if spec.engine in _LAUNCH
-        else [],
-        context_tokens=flags["ctx-size"] // flags.get("parallel", 4) if "ctx-size" in flags else None,
+        # A folder's place is no part of a point's identity.
+        served_name=spec.served_name or (model.id.rpartition("/")[2] if model.id[:1] == "/" else model.id),
+        url=spec.url or "",
         api_key_env=spec.api_key_env,
         headers=spec.headers,
         secrets=spec.secrets,
         boot_timeout_s=spec.boot_timeout,
         stall_timeout_s=spec.stall_timeout,
-        # Flat, with scalar values. ROLE is aggregated, prefill or decode. A key is absent where unknown.
-        #   engine, image, frontend, speculation ("none" or the method), draft_tokens, forced_acceptance, nodes
-        #   ROLE.{workers,gpus,tp,pp,ep,dp,dp_attention,dcp,pcp}   (gpus: of one worker)
-        #   ROLE.{image,command}, ROLE.args.FLAG, ROLE.env.NAME    (a list or mapping is JSON text)
-        #   frontend.args.FLAG, frontend.env.NAME, services.NAME, setup, url
-        description={"engine": spec.engine, "image": image, "frontend": "direct", "speculation": "none"}
-        | {"aggregated.workers": 1, "aggregated.gpus": gpus}
-        | {f"aggregated.args.{key}": value for key, value in flags.items()}
-        | {f"aggregated.env.{key}": value for key, value in env.items()},
     )
+    if spec.engine == "endpoint":
+        return _endpoint(spec, server)
+    if spec.url:
+        raise KeyProblem(("url",), "only `engine: endpoint` takes this. Remove it, or change the engine")
+    engine = ENGINES[spec.engine]
+    names = variables | {"python": "@python@", "model_path": "@model_path@", "files": "@files@"}
+    names |= {"model": server.served_name} | service_variables(spec.services)
+    groups = [read_group(spec, site, engine, role, names | OWN) for role in declared_roles(spec)]
+    groups, forced = settle(spec.engine, groups, spec.acceptance, for_eval=for_eval)
+    gpus = _gpus(spec, {group.role: group.workers * group.gpus for group in groups})
+    frontend, layout = choose_frontend(spec, engine, groups), _layout(spec, site, groups)
+    if frontend.kind == "direct" and spec.placement.frontend != "first":
+        raise KeyProblem(("placement", "frontend"), "there is no frontend process to place. Remove it")
+
+    names |= {name: host(layout.services) for name, value in names.items() if value == "@own.services@"}
+    boot = Boot(spec, site, frontend, layout, _served_name(spec, groups) or server.served_name, names)
+    described = _add_processes(boot, engine, groups)
+    decoding = groups[-1].traits
+    python = "@python@" if engine is llamacpp else "python3"
+    version = [python, "-c", f"from importlib.metadata import version; print(version({engine.PACKAGE!r}))"]
+    return replace(
+        server,
+        served_name=boot.served_name,
+        url=f"http://{host(boot.ports[''])}:@port@",
+        processes=boot.processes,
+        ports=boot.ports,
+        port_spans=boot.port_spans,
+        nodes=layout.nodes,
+        gpus_per_node=max((worker.gpus[-1] + 1 for worker in layout.workers if worker.gpus), default=0),
+        gpus=gpus,
+        metrics_urls=boot.metrics_urls,
+        version_argv=version if engine.PACKAGE else [],
+        # A prefill worker never holds the reply, and its limit is often too short for one.
+        context_tokens=decoding.context_tokens,
+        forced_acceptance=forced,
+        description=_description(boot, groups, forced) | described,
+    )
+
+
+def _endpoint(spec: ServerSpec, server: Server) -> Server:
+    if not spec.url:
+        raise KeyProblem(("engine",), "this engine needs a `url`, such as http://host:8000")
+    roles = declared_roles(spec)
+    unused: list[tuple[str, ...]] = [(key,) for key in spec.model_fields_set - _FOR_ENDPOINTS]
+    for role, own in roles.items():
+        unused += [("roles", role, key) for key in own.model_fields_set - {"workers", "gpus"}]
+    if unused:
+        raise KeyProblem(min(unused), "an endpoint is already running, so this has no effect. Remove it")
+    description: dict[str, Any] = {"engine": "endpoint", "url": spec.url}
+    totals: dict[str, int] = {}
+    for role, own in roles.items():
+        if gpus := own.gpus if spec.roles else spec.gpus:
+            description |= {f"{role}.workers": own.workers, f"{role}.gpus": gpus}
+            totals[role] = own.workers * gpus
+    if 0 < len(totals) < len(roles):
+        raise KeyProblem(("roles",), "per-GPU figures need `gpus` for both roles. Add the other")
+    return replace(
+        server, gpus=_gpus(spec, totals), metrics_urls=[f"{spec.url}/metrics"], description=description
+    )
+
+
+def _gpus(spec: ServerSpec, by_role: dict[str, int]) -> dict[str, int]:
+    if spec.gpus not in (None, total := sum(by_role.values())):
+        raise KeyProblem(("gpus",), f"the roles' workers use {total} GPUs in all, not {spec.gpus}. Remove it")
+    return {role: gpus for role, gpus in by_role.items() if gpus}
+
+
+def _layout(spec: ServerSpec, site: Site, groups: list[Group]) -> Layout:
+    per_node = spec.placement.gpus_per_node or site.gpus_per_node
+    if site.slurm and per_node > site.gpus_per_node:
+        problem = f"the site's nodes have {site.gpus_per_node} GPUs, not {per_node}"
+        raise KeyProblem(("placement", "gpus_per_node"), f"{problem}. Remove it, or use another site")
+    try:
+        return lay_out([Demand(one.role, one.workers, one.gpus) for one in groups], per_node, spec.placement)
+    except ValueError as error:
+        raise KeyProblem(("placement",), f"{error}. Change the GPUs, or `placement`") from None
+
+
+def _served_name(spec: ServerSpec, groups: list[Group]) -> str | None:
+    given = [group.flags.get("served-model-name") for group in groups] + [spec.served_name]
+    names = sorted({str(name[0] if isinstance(name, list) else name) for name in given if name})
+    if len(names) > 1:
+        raise KeyProblem((), f"the model is served as both {' and '.join(names)}. Set `served_name` alone")
+    return names[0] if names else None
+
+
+def _add_processes(boot: Boot, engine: Engine, groups: list[Group]) -> dict[str, Any]:
+    """Workers first. Returns what describes the frontend."""
+    spec, described = boot.spec, dict[str, Any]()
+    serving = {str(group.role): add_workers(boot, engine, group) for group in groups}
+    if boot.frontend.kind != "direct":
+        for part, settings in add_frontend(boot, serving, groups[0].image).items():
+            described |= _flat(f"frontend.{part}", settings)
+    if boot.dynamo:
+        add_discovery(boot)
+    for name, service in sorted(spec.services.items()):
+        add_service(boot, name, service)
+    if spec.files:
+        first = boot.processes[0]
+        files = {
+            name: word(evaluated(text, boot.variables, ("files", name))) for name, text in spec.files.items()
+        }
+        taken = {name for process in boot.processes for name in process.files}
+        if clashes := sorted(taken & set(files)):
+            raise KeyProblem(("files", clashes[0]), "tokensweep writes a file of this name. Rename it")
+        boot.processes[0] = replace(first, files=first.files | files)
+        described |= _flat("files", files)
+    for name, count in Counter(process.name for process in boot.processes).items() if spec.services else ():
+        if count > 1:
+            raise KeyProblem(("services", name), "another process has this name. Rename the service")
+    return described
+
+
+def _flat(prefix: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        f"{prefix}.{key}": word(value) if isinstance(value, dict | list) else value
+        for key, value in settings.items()
+    }
+
+
+def _description(boot: Boot, groups: list[Group], forced: float | None) -> dict[str, Any]:
+    """Flat, with scalar values; a list or mapping is JSON text. A key is absent where unknown or unset.
+
+    engine, image, frontend, speculation ("none" or the method), draft_tokens, forced_acceptance, nodes
+    ROLE.{workers,gpus,tp,pp,ep,dp,dp_attention,dcp,pcp}   (gpus: of one worker)
+    ROLE.{image,command,draft_model}, ROLE.args.FLAG, ROLE.env.NAME
+    frontend.{replicas,...}, frontend.args.FLAG, frontend.env.NAME, placement.KEY
+    services.NAME, files.NAME, setup, prefix, url
+    """
+    spec, decoding = boot.spec, groups[-1]
+    known: dict[str, Any] = {
+        "image": boot.image(decoding.image),
+        "draft_tokens": decoding.traits.draft_tokens,
+        "forced_acceptance": forced,
+        "setup": spec.setup,
+        "prefix": " ".join(spec.prefix),
+    }
+    description: dict[str, Any] = {"engine": spec.engine, "frontend": boot.frontend.kind}
+    description |= {"nodes": boot.layout.nodes, "speculation": decoding.traits.speculation or "none"}
+    for group in groups:
+        role = group.role
+        description |= _flat(role, {"workers": group.workers, "gpus": group.gpus} | group.traits.parallelism)
+        description |= _flat(f"{role}.args", group.flags) | _flat(f"{role}.env", group.env)
+        known[f"{role}.draft_model"] = group.traits.draft_model
+        known[f"{role}.command"] = " ".join(group.words)
+        known[f"{role}.image"] = group.image != decoding.image and boot.image(group.image)
+    for prefix, part in (("frontend", boot.frontend), ("placement", spec.placement)):
+        keys = sorted(part.model_fields_set - {"kind", "args", "env"})
+        known |= _flat(prefix, {key: getattr(part, key) for key in keys})
+    known |= {f"services.{name}": " ".join(service.command) for name, service in spec.services.items()}
+    return description | {key: value for key, value in known.items() if value}

@@ -1,6 +1,7 @@
-"""What `@model_path@` stands for."""
+"""The weights that a server loads: what `@model_path@` stands for, and its draft models."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from tokensweep.cache.store import Store
@@ -10,6 +11,7 @@ from tokensweep.run.plan import Model, Server
 
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _CONVERTER_VERSION = 1
+_HUB_ID = re.compile(r"(?<![\w./-])\w[\w.-]*/[\w.-]+(?![\w./-])")
 
 
 def model_path(server: Server, store: Store) -> Path | None:
@@ -19,6 +21,17 @@ def model_path(server: Server, store: Store) -> Path | None:
     if server.engine == "llamacpp":
         return _gguf(server.model, store)
     return store.snapshot(server.model.id, server.model.revision)
+
+
+def draft_paths(server: Server, store: Store) -> dict[str, Path]:
+    """The snapshot of each draft model that the flags name by hub id. A job cannot download them."""
+    named = {str(value) for key, value in server.description.items() if key.endswith(".draft_model")}
+    ids = sorted(filter(_HUB_ID.fullmatch, named - {server.served_name}))
+    return {name: store.snapshot(name, None) for name in ids}
+
+
+def with_drafts(text: str, paths: Mapping[str, str]) -> str:
+    return _HUB_ID.sub(lambda match: paths.get(match[0], match[0]), text) if paths else text
 
 
 def _gguf(model: Model, store: Store) -> Path:
@@ -43,7 +56,7 @@ def _gguf(model: Model, store: Store) -> Path:
         raise Fault(
             "weights_not_found",
             f"{model.id} needs safetensors, or exactly one GGUF file for precision {precision or '(unset)'} "
-            f"(found: {found}). Set `model.precision` to the quantisation in the file's name, such as q4_k_m.",
+            f"(found: {found}). Set `model.precision` to the type in the file's name, such as q4_k_m.",
         )
 
     def build(folder: Path) -> None:

@@ -1,27 +1,200 @@
 """A recipe's `server`."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, WithJsonSchema
 
-from tokensweep.spec.fields import Environment, Positive, Settings, Strict, Text, Whole, refuse_secrets
+from tokensweep.spec.fields import (
+    Count,
+    Environment,
+    Positive,
+    Settings,
+    Strict,
+    Text,
+    Whole,
+    plain,
+    refuse_secrets,
+)
+
+MAX_WORKERS = 1024
+MAX_GPUS = 16_384
+
+EngineName = Literal["vllm", "sglang", "trtllm", "llamacpp", "command", "endpoint"]
+FrontendKind = Literal["direct", "sglang-router", "vllm-router", "trtllm-serve", "dynamo"]
+WorkerRole = Literal["aggregated", "prefill", "decode"]
+Packing = Literal["packed", "by-role", "spread"]
+Location = Literal["first", "first-decode", "last-decode", "spare", "own"]
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("a URL is stored with the results. Leave out the login or query; see `api_key_env`")
+    if (
+        parts.scheme not in ("http", "https")
+        or not parts.hostname
+        or parts.port == 0
+        or re.search(r"\s", url)
+    ):
+        raise ValueError(f"expected a URL such as http://host:8000, found {url[:80]!r}")
+    return re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url, count=1)
+
+
+def _header_lines(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or not (value.isascii() and value.isprintable()):
+            raise ValueError(f"{name!r} is not a valid header. Use a plain name, and one line of ASCII text")
+    return refuse_secrets(headers)
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError('expected a list with an item for each word, as in [prog, --port, "{{ port }}"]')
+    return value
+
+
+def _as_frontend(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+Argv = Annotated[list[Text], BeforeValidator(_words)]
+Gpus = Annotated[Whole, Field(le=MAX_GPUS)]
+Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,59}$")]
+Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class RoleSpec(Strict):
+    workers: Annotated[Count, Field(le=MAX_WORKERS)] = Field(1, description="Copies of the engine.")
+    gpus: Gpus | None = Field(None, description="For each worker. Default: what its parallelism flags need.")
+    args: Settings = Field({}, description="Flags laid over the server's `args`, flag by flag.")
+    env: Environment = Field({}, description="Variables laid over the server's `env`.")
+    image: Text | None = Field(None, description="In place of the server's `image`.")
+    command: Argv | None = Field(None, description="In place of the server's `command`.")
+    extra_args: Argv | None = Field(None, description="In place of the server's `extra_args`.")
+
+
+class Roles(Strict):
+    aggregated: RoleSpec | None = Field(None, description="Workers that do both prefill and decode.")
+    prefill: RoleSpec | None = Field(None, description="Workers that read prompts. Needs `decode`.")
+    decode: RoleSpec | None = Field(None, description="Workers that write replies. Needs `prefill`.")
+
+
+class Frontend(Strict):
+    kind: FrontendKind = Field(description="What clients talk to.")
+    args: Settings = Field({}, description="The frontend's own flags.")
+    env: Environment = Field({}, description="Its environment. It does not get the server's `env`.")
+    image: Text | None = Field(None, description="Default: the server's.")
+    replicas: Annotated[Count, Field(le=MAX_WORKERS)] | None = Field(
+        None, description="Runs this many, on the workers' nodes after the first, behind nginx."
+    )
+    sticky_header: Word | None = Field(
+        None, description="With `replicas`: requests that agree in this header go to one replica."
+    )
+    config: Settings = Field({}, description="For `trtllm-serve`: more keys for its configuration file.")
+    request_plane: Literal["tcp", "nats", "http"] = Field(
+        "tcp", description="For `dynamo`: how requests reach the workers."
+    )
+    nats_max_payload_mb: Count | None = Field(None, description="For `dynamo`. NATS's own default is 1.")
+
+
+class Placement(Strict):
+    workers: Packing = Field(
+        "packed",
+        description="`packed` fills each node, `by-role` starts decode on a fresh node, and `spread` gives "
+        "every worker nodes of its own.",
+    )
+    gpus_per_node: Gpus | None = Field(None, gt=0, description="GPUs to use on a node. Default: the site's.")
+    nodes: Annotated[Count, Field(le=MAX_GPUS)] | None = Field(
+        None, description="Worker nodes to book. Default: as many as the workers need."
+    )
+    frontend: Location = Field(
+        "first",
+        description="The first worker's node, the first or last decode worker's, a `spare` node shared by "
+        "all that name it, or a node of its `own`.",
+    )
+    client: Location | None = Field(
+        None, description="Where the load comes from. Default: the frontend's node."
+    )
+    services: Location | None = Field(None, description="Where services run. Default: the frontend's node.")
+
+
+class Service(Strict):
+    command: Argv = Field(min_length=1, description="The program and its arguments.")
+    env: Environment = Field({}, description="Its environment.")
+    image: Text | None = Field(None, description="Without one, it runs on the host.")
+    ports: list[Word] = Field(
+        [], description="Names of free ports. For a service `store`, `rpc` is `{{ store_rpc }}` everywhere."
+    )
+    each: Literal["worker", "aggregated", "prefill", "decode"] | None = Field(
+        None, description="Runs a copy on each node of these workers, instead of one copy."
+    )
+    ready: Text | None = Field(
+        None, description="An `http://` or `tcp://` URL that answers once it is ready."
+    )
+    start: Literal["before", "after"] = Field(
+        "before", description="Before the workers, or after the frontend."
+    )
+    once: bool = Field(False, description="Runs to a successful end, instead of staying up.")
+
+
+class Acceptance(Strict):
+    model: Text = Field(description="A name in the table of acceptance lengths, such as `deepseek-v4-pro`.")
+    thinking: Annotated[bool, WithJsonSchema({"enum": [True, False, "on", "off"]})] = Field(
+        description="Whether the length was measured with thinking `on` or `off`."
+    )
 
 
 class ServerSpec(Strict):
-    engine: Literal["vllm", "sglang", "trtllm", "llamacpp", "command", "endpoint"] = Field(
-        description="What serves the model."
+    engine: EngineName = Field(description="What serves the model.")
+    image: Text | None = Field(
+        None, description="An image, or an alias in the site's `images`. Without one, it runs on the host."
     )
-    image: Text | None = Field(None, description="Without one, the engine runs on the host.")
-    gpus: Whole | None = Field(None, description="GPUs that the server uses.")
-    env: Environment = Field({}, description="The server's environment.")
-    args: Settings = Field({}, description="The engine's own flags. A mapping becomes JSON.")
-    command: list[Text] | None = Field(None, description="For `command`: the program and its arguments.")
-    url: Text | None = Field(None, description="For `endpoint`: the running server.")
-    served_name: Text | None = Field(None, description="The model's name in requests. Default: its id.")
-    api_key_env: Text = Field("OPENAI_API_KEY", description="The variable that holds the server's API key.")
-    headers: Annotated[dict[str, Text], AfterValidator(refuse_secrets)] = Field(
+    gpus: Gpus | None = Field(None, description="In all. Default: what the parallelism flags need.")
+    env: Environment = Field({}, description="Every worker's environment.")
+    args: Settings = Field(
+        {},
+        description="The engine's own flags; a mapping becomes JSON. For `trtllm`, its config file.",
+    )
+    extra_args: Argv | None = Field(None, description="For `trtllm`: more words for the worker's command.")
+    command: Argv | None = Field(None, description="For `command`: the program and its arguments.")
+    url: Annotated[Text, AfterValidator(_base_url)] | None = Field(
+        None, description="For `endpoint`: the running server."
+    )
+    served_name: Text | None = Field(
+        None, description="The model's name in requests. Default: its hub id, or its folder's name."
+    )
+    roles: Roles | None = Field(None, description="Several workers: `aggregated`, or `prefill` and `decode`.")
+    frontend: Annotated[
+        Frontend | None, BeforeValidator(_as_frontend, json_schema_input_type=Frontend | FrontendKind | None)
+    ] = Field(
+        None,
+        description="A kind, or its settings. Default: `direct` for one worker, else the engine's own router.",
+    )
+    placement: Placement = Field(default_factory=Placement, description="What runs on which node.")
+    services: dict[Word, Service] = Field(
+        {}, description="More processes, by name. If one dies, the point fails."
+    )
+    setup: Text | None = Field(
+        None, description="Shell lines run before each worker and Dynamo frontend, in its own container."
+    )
+    prefix: Argv = Field(
+        [], description="Words before each worker's command, such as `[numactl, -m, '0,1']`."
+    )
+    files: Annotated[
+        dict[Annotated[str, StringConstraints(pattern=r"^\w[\w.-]{0,99}$")], str | Settings],
+        BeforeValidator(plain),
+    ] = Field({}, description="Files to write into `{{ files }}`, by name. A mapping becomes JSON.")
+    acceptance: Acceptance | None = Field(
+        None, description="Forces the published acceptance length of speculative decoding, except in evals."
+    )
+    api_key_env: Variable = Field(
+        "OPENAI_API_KEY", description="The variable that holds the server's API key."
+    )
+    headers: Annotated[dict[str, Text], AfterValidator(_header_lines)] = Field(
         {}, description="More HTTP headers for every request."
     )
-    secrets: list[Text] = Field([], description="Variables that a container takes from the environment.")
+    secrets: list[Variable] = Field([], description="Variables that a container takes from the environment.")
     boot_timeout: Positive = Field(3600, description="Seconds that a boot may take.")
     stall_timeout: Positive = Field(900, description="Seconds that a boot may go without progress.")

@@ -1,0 +1,91 @@
+"""SGLang, as its own server or as a Dynamo worker."""
+
+from collections.abc import Iterator
+
+from tokensweep.engines.boot import Boot, Group, Launch, Traits, host
+from tokensweep.engines.flags import Flags, command_line, degree, size
+from tokensweep.engines.placement import Worker
+
+PACKAGE: str | None = "sglang"
+OWNED = frozenset(
+    {"host", "port", "model", "model-path", "nnodes", "node-rank", "dist-init-addr", "nccl-init-addr"}
+    | {"base-gpu-id"}
+)
+FRONTENDS: tuple[str, ...] = ("sglang-router", "dynamo")
+
+# With DP attention SGLang listens on ports just after that of `dist-init-addr`, or else 233 after `port`.
+_DERIVED_PORTS = 16
+_PORT_OFFSET = 233
+
+
+def traits(flags: Flags) -> Traits:
+    tp = degree(flags, "tp-size", "tensor-parallel-size", "tp")
+    pp = degree(flags, "pp-size", "pipeline-parallel-size")
+    dp = degree(flags, "dp-size", "data-parallel-size", "dp")
+    inner = degree(flags, "attn-dp-size", "attention-data-parallel-size")
+    # DP attention divides the tensor-parallel group; without it, each replica has a group of its own.
+    attention = bool(flags.get("enable-dp-attention"))
+    method = flags.get("speculative-algorithm") or flags.get("speculative-algo")
+    window = size(flags.get("speculative-num-draft-tokens"))
+    if str(method).upper() in ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE"):
+        drafts = size(flags.get("speculative-num-steps"))
+    else:
+        drafts = size(flags.get("speculative-dspark-block-size")) or (window and window - 1)
+    return Traits(
+        gpus=tp * pp * (1 if attention else dp),
+        parallelism={
+            "tp": tp,
+            "pp": pp,
+            "dp": dp * inner,
+            "ep": degree(flags, "ep-size", "expert-parallel-size", "ep"),
+            "dp_attention": attention or inner > 1,
+            "dcp": degree(flags, "dcp-size", "decode-context-parallel-size"),
+            "pcp": degree(flags, "attn-cp-size", "attention-context-parallel-size"),
+        },
+        context_tokens=size(flags.get("context-length")),
+        speculation=str(method).lower() if method else None,
+        draft_tokens=drafts if method else None,
+        draft_model=flags.get("speculative-draft-model-path") or flags.get("speculative-draft-model"),
+    )
+
+
+def launch(boot: Boot, group: Group, worker: Worker) -> Iterator[Launch]:
+    flags, leader, parallel = dict(group.flags), worker.nodes[0], group.traits.parallelism
+    derived = _DERIVED_PORTS + parallel["dp"]
+    bootstrap = None
+    flags["served-model-name"] = boot.served_name
+    if group.role != "aggregated":
+        flags["disaggregation-mode"] = group.role
+    if group.role == "prefill":
+        bootstrap = boot.port_flag(flags, "disaggregation-bootstrap-port", worker)
+        flags["disaggregation-bootstrap-port"] = bootstrap
+    if boot.frontend.kind != "direct":
+        flags["nccl-port"] = boot.port_flag(flags, "nccl-port", worker)
+    if several := len(worker.nodes) > 1:
+        flags["dist-init-addr"] = f"{host(leader)}:{boot.port(f'{worker.name}.init', leader, derived)}"
+        flags["nnodes"] = len(worker.nodes)
+    if boot.dynamo:
+        flags["request-plane"] = boot.frontend.request_plane
+    grpc = flags.get("grpc-mode")
+    for rank, node in enumerate(worker.nodes):
+        # A follower answers health checks, so it needs a port too.
+        if rank:
+            port = boot.port(f"{worker.name}.{rank}", node)
+        else:
+            span = _PORT_OFFSET + derived if parallel["dp_attention"] and not several else 1
+            port = boot.http_port(worker, rank, node, span)
+        argv = ["python3", "-m", "dynamo.sglang" if boot.dynamo else "sglang.launch_server"]
+        argv += ["--model-path", "@model_path@", "--host", host(node), "--port", port]
+        events = boot.kv_events(flags, f"{worker.name}.{rank}", node, parallel["dp"])
+        yield Launch(
+            node,
+            worker.gpus,
+            argv + command_line(flags | events | {"node-rank": rank if several else None}),
+            {"SGLANG_HOST_IP": host(node)},
+            serves=rank == 0,
+            port=None if boot.dynamo or rank else port,
+            bootstrap_port=bootstrap,
+            scheme="grpc" if grpc else "http",
+            health=None if grpc else "/health",
+            metrics="/metrics" if flags.get("enable-metrics") and not grpc else None,
+        )

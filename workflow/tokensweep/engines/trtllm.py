@@ -1,0 +1,64 @@
+"""TensorRT-LLM, as `trtllm-serve` or as a Dynamo worker. Its settings go in a file."""
+
+import msgspec
+
+from tokensweep.engines.boot import Boot, Group, Launch, Traits, host
+from tokensweep.engines.flags import Flags, degree, json_flag, size
+from tokensweep.engines.placement import Worker
+
+PACKAGE: str | None = "tensorrt_llm"
+OWNED = frozenset({"host", "port", "model"})
+FRONTENDS: tuple[str, ...] = ("trtllm-serve", "dynamo")
+
+
+def traits(flags: Flags) -> Traits:
+    tp, pp, cp, ep = (
+        degree(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "context", "moe-expert")
+    )
+    attention = bool(flags.get("enable-attention-dp"))
+    speculation = json_flag(flags, "speculative-config")
+    return Traits(
+        gpus=tp * pp * cp,
+        parallelism={"tp": tp, "pp": pp, "ep": ep, "dcp": 1, "pcp": cp}
+        | {"dp": tp if attention else 1, "dp_attention": attention},
+        context_tokens=size(flags.get("max-seq-len")),
+        speculation=str(speculation["decoding_type"]).lower() if "decoding_type" in speculation else None,
+        draft_tokens=size(speculation.get("max_draft_len") or speculation.get("num_nextn_predict_layers")),
+        draft_model=speculation.get("speculative_model") or speculation.get("speculative_model_dir"),
+    )
+
+
+def configuration(settings: Flags) -> str:
+    """JSON, which is also YAML. False and null stay: `cuda_graph_config: null` turns the graphs off."""
+    return msgspec.json.format(msgspec.json.encode(settings, order="sorted")).decode() + "\n"
+
+
+def launch(boot: Boot, group: Group, worker: Worker) -> list[Launch]:
+    node, file, port = worker.nodes[0], f"{worker.name}.yaml", None
+    settings = {name.replace("-", "_"): value for name, value in group.flags.items()}
+    settings.pop("served_model_name", None)
+    if boot.dynamo:
+        argv = ["python3", "-m", "dynamo.trtllm", "--model-path", "@model_path@"]
+        argv += ["--served-model-name", boot.served_name, "--extra-engine-args", f"@files@/{file}"]
+        argv += ["--request-plane", boot.frontend.request_plane]
+        argv += [] if group.role == "aggregated" else ["--disaggregation-mode", group.role]
+    else:
+        port = boot.http_port(worker, 0, node)
+        argv = ["trtllm-serve", "@model_path@", "--host", host(node), "--port", port]
+        argv += ["--served_model_name", boot.served_name, "--config", f"@files@/{file}"]
+    # By itself it can start ranks on its own node only. Pyxis gives all the tasks of a step one container.
+    ranks = len(worker.nodes) > 1 or (boot.site.container == "pyxis" and group.gpus > 0)
+    return [
+        Launch(
+            node,
+            worker.gpus,
+            ["trtllm-llmapi-launch"] * ranks + argv + group.words,
+            # The expert balancer's shared memory has one name for all workers otherwise.
+            {"TRTLLM_EPLB_SHM_NAME": f"moe_shared_{worker.name}_@port@"},
+            port=port,
+            metrics="/prometheus/metrics" if settings.get("return_perf_metrics") else None,
+            files={file: configuration(settings)},
+            span=len(worker.nodes),
+            tasks=len(worker.gpus) if ranks else 1,
+        )
+    ]

@@ -1,0 +1,1 @@
+"""From srt-slurm recipes to ours."""
