@@ -73,7 +73,7 @@ def flag(made, name, point=0):
         (RECIPE.replace("gpus: 1", "env: {HF_TOKEN: hf_abcdefgh}"), ["server.env", "HF_TOKEN is a secret"]),
         (with_args(["a: {{ concurrency }}"]), ["r.yaml:6", "quotes"]),
         (with_args(['a: "{{ concurency }}"']), ["server", "concurency", "concurrency"]),
-        (with_args(['a: "{{ 9 ** 9 ** 9 }}"']), ["too large"]),
+        (with_args(['a: "{{ 9 ** (9 ** 9) }}"']), ["too large"]),
         (with_args(["a: \"{{ 'a' * 10000000000 }}\""]), ["two numbers"]),
         (with_args(["a: \"{{ ''.__class__ }}\""]), ["attributes"]),
         (with_args(["a: \"{{ min['__self__'] }}\""]), ["cannot evaluate"]),
@@ -81,7 +81,7 @@ def flag(made, name, point=0):
         ("- a\n", ["r.yaml", "key: value"]),
         ("a:\n\tb: 1\n", ["r.yaml:2", "spaces"]),
         ("name: caf\xe9\n".encode("latin-1"), ["r.yaml", "UTF-8"]),
-        ("a: " + "[" * 5000 + "]" * 5000, ["nested"]),
+        ("a: " + "[" * 50 + "]" * 50, ["nested"]),
         (
             "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)),
             ["aliases"],

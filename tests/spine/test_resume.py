@@ -10,7 +10,7 @@ import pytest
 from tests.sweeps import fixed, simulated, wait_for
 
 # The second point takes long for as long as this file exists.
-HELD = ("--fault", "hang", "--fault-at-concurrency", 2, "--fault-while", "hold")
+HELD = ("--fault", "hang", "--fault-concurrency", 2, "--fault-if", "hold")
 
 
 def statuses(sweep):
@@ -175,7 +175,7 @@ def test_a_second_live_sweep_is_refused_and_a_dead_server_costs_one_point(sweep)
 
 
 def test_a_point_that_keeps_failing_is_given_up(sweep):
-    sweep.recipe(workloads={"w": fixed([1])}, server=simulated("--fault", "error"))
+    sweep.recipe(workloads={"w": fixed([1])}, server=simulated("--fault", "error", "--fault-max-tokens", 8))
     sweep.run(expect=1, max_attempts=1)
     assert "max_attempts=2" in sweep.run(expect=1, max_attempts=1)
     assert sweep.boots() == 1

@@ -81,11 +81,11 @@ def test_a_silent_compile_is_progress_until_the_deadline(sweep, job):
 
 
 def test_a_foreign_listener_is_neither_measured_nor_killed(sweep, job):
-    announce = "import pathlib, sys, time; pathlib.Path('p').write_text(sys.argv[1]); pathlib.Path('p').rename('port'); time.sleep(200)"
+    announce = "import os, sys, time; os.symlink(sys.argv[1], 'port'); time.sleep(200)"
     made = job(server=script(announce))
     running = start(sweep, made)
-    wait_for((sweep.folder / "port").exists)
-    with socket.create_server(("127.0.0.1", int((sweep.folder / "port").read_text()))) as foreign:
+    wait_for((sweep.folder / "port").is_symlink)
+    with socket.create_server(("127.0.0.1", int((sweep.folder / "port").readlink().name))) as foreign:
         assert running.wait(100) == 0
         assert foreign.accept()[0].recv(100) == b""
     assert Ledger(made.run).standing(made.order().points[0]).reason == "foreign_listener"
@@ -98,7 +98,7 @@ def test_a_server_with_another_model_is_refused(sweep, job):
 
 def test_a_job_refuses_another_method_version_and_a_point_past_its_deadline(sweep, job):
     made = job(
-        workloads={"w": fixed([1, 2, 3])}, server=simulated("--fault", "hang", "--fault-at-concurrency", 2)
+        workloads={"w": fixed([1, 2, 3])}, server=simulated("--fault", "hang", "--fault-concurrency", 2)
     )
     order = made.order()
     order.points[0] = replace(order.points[0], method=0)

@@ -105,8 +105,7 @@ class Variant:
             return self._specs[group, name]
         spec: Measurement = getattr(self.recipe, group)[name]
         if varies := has_expression(self.keys[group][name]):
-            variables = load._asdict() | spec.variables()
-            spec = validate(type(spec), self.keys, self.source, at=[group, name], variables=variables)
+            spec = validate(type(spec), self.keys, self.source, at=[group, name], variables=load._asdict())
         found = spec, spec.model_dump(mode="json", exclude={"server"}), fingerprint(spec.identity())
         if not varies:
             self._specs[group, name] = found

@@ -17,11 +17,12 @@ from tokensweep.run.plan import Probe
 from tokensweep.serve import node as on_node
 from tokensweep.serve.fleet import Fleet
 from tokensweep.serve.progress import Progress
+from tokensweep.serve.stopping import Stop, Stopping
 
 _POLL_S = 0.1
 _PROBE_TIMEOUT_S = 5
 # The first completion may compile kernels.
-COMPLETION_TIMEOUT_S = 120
+_COMPLETION_TIMEOUT_S = 120
 _ENDPOINT_PATIENCE_S = 10
 _VERSION_TIMEOUT_S = 120
 
@@ -34,10 +35,8 @@ def _listening(url: str) -> bool:
 
 
 class Boot:
-    """`interrupt` raises when the job has been told to stop."""
-
-    def __init__(self, fleet: Fleet, interrupt: Callable[[], None], say: Callable[[str], None]) -> None:
-        self.fleet, self._interrupt, self._say = fleet, interrupt, say
+    def __init__(self, fleet: Fleet, stopping: Stopping, say: Callable[[str], None]) -> None:
+        self.fleet, self._stopping, self._say = fleet, stopping, say
         server = self.server = fleet.server
         self.target = Target(
             url=fleet.bind(server.url),
@@ -85,7 +84,7 @@ class Boot:
 
     def _until(self, what: str, ready: Callable[[], bool]) -> None:
         while True:
-            self._interrupt()
+            self._stopping.check()
             self.fleet.check("boot_failed")
             if ready():
                 return
@@ -96,7 +95,7 @@ class Boot:
                     raise Fault("endpoint_unavailable", f"{self.target.url} does not answer. {self._detail}")
                 raise self._stuck("boot_timeout", event, what)
             if self._progress.stalled(self.fleet.logs()):
-                event = f"The boot made no progress for {self.server.stall_timeout_s:g} s (`server.stall_timeout`)"
+                event = f"The boot stood still for {self.server.stall_timeout_s:g} s (`server.stall_timeout`)"
                 raise self._stuck("boot_stalled", event, what)
             if now - self._said_s > 60:
                 self._said_s = now
@@ -138,9 +137,37 @@ class Boot:
             return holds(condition, *fetch(url, timeout_s=_PROBE_TIMEOUT_S))
         return False
 
+    def _probe(self) -> Facts:
+        with self._stopping.interruptible():
+            timeout_s = 2 if self._stopping.requested() else _COMPLETION_TIMEOUT_S
+            return probe(self.target, min(timeout_s, self.server.boot_timeout_s))
+
+    def death(self) -> Fault | None:
+        """Once the server has been ready: why it is no longer fit to be measured."""
+        try:
+            self.fleet.check("server_died")
+            if self.server.url:
+                self._check_answers()
+        except Fault as fault:
+            return fault
+        return None
+
+    def _check_answers(self) -> None:
+        try:
+            self._probe()
+        except Stop:
+            # Slurm signals the server at the same moment, so it may be going down: ask once more, briefly.
+            self._probe()
+        except Fault as fault:
+            for _, child in self.fleet.running[:1]:
+                child.wait(0.5)  # A process that is on its way out has more to tell.
+            self.fleet.check("server_died")
+            event = f"The server stopped answering: {fault.message.rstrip('.')}"
+            raise self.fleet.fault("server_unresponsive", event) from None
+
     def _completes(self) -> bool:
         try:
-            self._facts = probe(self.target, min(COMPLETION_TIMEOUT_S, self.server.boot_timeout_s))
+            self._facts = self._probe()
         except Fault as fault:
             if fault.reason != "not_ready":
                 raise

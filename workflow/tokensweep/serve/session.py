@@ -10,17 +10,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokensweep.cache.pins import Pins
-from tokensweep.client.probe import probe
 from tokensweep.errors import Fault
 from tokensweep.kinds import kind, spec_of
 from tokensweep.redaction import redact, secret_values
 from tokensweep.run import evidence
-from tokensweep.run.capture import Capture, Target
+from tokensweep.run.capture import Capture
 from tokensweep.run.evidence import Provenance, Record, Window
 from tokensweep.run.jobs import Activity, Job, Order, Span
 from tokensweep.run.plan import Point, Server
 from tokensweep.serve.allocation import Nodes
-from tokensweep.serve.boot import COMPLETION_TIMEOUT_S, Boot
+from tokensweep.serve.boot import Boot
 from tokensweep.serve.captor import run_capture
 from tokensweep.serve.fleet import Fleet
 from tokensweep.serve.gpus import await_free_gpus
@@ -35,7 +34,7 @@ class _Up:
     repeat: int
     fleet: Fleet
     telemetry: Telemetry
-    target: Target
+    boot: Boot
     provenance: Provenance
     captures: int = 0
 
@@ -94,7 +93,7 @@ class Session:
             self.stopping.check()
         except Fault as fault:
             self.stopping.check()
-            fault = (self._up and self._death(self._up) if fault.reason == POWER_REQUIRED else None) or fault
+            fault = (self._up and self._up.boot.death() if fault.reason == POWER_REQUIRED else None) or fault
             self.journal.add_failure(fault.reason, fault.message, [point])
             self.say(f"{point.folder}: not measured: {fault.message}")
             return
@@ -141,7 +140,7 @@ class Session:
         telemetry = Telemetry(
             server, self.order.site, self.nodes, folder.with_name(f"power-{number}"), self.stopping.requested
         )
-        boot = Boot(fleet, self.stopping.check, self.say)
+        boot = Boot(fleet, self.stopping, self.say)
         provenance = Provenance(
             job=self.job.name,
             boot=f"{self.job.name}.{number}",
@@ -149,7 +148,7 @@ class Session:
             hardware=sorted({gpu.name for node in self.nodes.nodes for gpu in node.gpus if gpu.name}),
             pins=dict(self.order.pins[server.fingerprint]),
         )
-        up = self._up = _Up(server, repeat, fleet, telemetry, boot.target, provenance)
+        up = self._up = _Up(server, repeat, fleet, telemetry, boot, provenance)
         if drivers := sorted({node.driver for node in self.nodes.nodes if node.driver}):
             provenance.versions["driver"] = ", ".join(drivers)
         points = [point for point in self.order.points if point.server == server.fingerprint]
@@ -191,7 +190,7 @@ class Session:
             capture = Capture(
                 point=point,
                 server=up.server,
-                target=up.target,
+                target=up.boot.target,
                 assets=self.order.assets[point.folder],
                 folder=folder,
                 scratch=Path(scratch),
@@ -204,7 +203,7 @@ class Session:
             except Fault as raised:
                 fault = raised
         # A client whose server died sees only failed requests, and may well have run to its end.
-        dead = self._death(up)
+        dead = up.boot.death()
         if fault or dead:
             fault, window = self.stopping.cause() or dead or fault, None
         try:
@@ -227,26 +226,6 @@ class Session:
         self.say(f"{point.folder}: {f'not completed: {message}' if fault else took}")
         # Requests that the client gave up on may still be running, and would weigh on the next point.
         return not dead and not (fault and fault.reason == "deadline")
-
-    def _death(self, up: _Up) -> Fault | None:
-        try:
-            up.fleet.check("server_died")
-            if up.server.url:
-                self._check_answers(up)
-        except Fault as fault:
-            return fault
-        return None
-
-    def _check_answers(self, up: _Up) -> None:
-        try:
-            probe(up.target, 2 if self.stopping.requested() else COMPLETION_TIMEOUT_S)
-        except Fault as fault:
-            for _, child in up.fleet.running[:1]:
-                child.wait(0.5)  # A process that is on its way out has more to tell.
-            up.fleet.check("server_died")
-            raise up.fleet.fault(
-                "server_unresponsive", f"The server stopped answering: {fault.message.rstrip('.')}"
-            ) from None
 
 
 def _mounted(assets: dict[str, str]) -> list[str]:

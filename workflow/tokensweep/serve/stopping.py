@@ -1,8 +1,10 @@
 """Being told to stop. A signal only sets a flag, so it cannot part a finished capture from its record."""
 
+import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterator
 
 from tokensweep.errors import Fault
 
@@ -18,6 +20,7 @@ class Stopping:
     def __init__(self, owner: int) -> None:
         self._owner = owner
         self._signal: int | None = None
+        self._interruptible = False
         self.ends_at_s: float | None = None
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
@@ -25,6 +28,17 @@ class Stopping:
 
     def _note(self, number: int, _: object) -> None:
         self._signal = number
+        if self._interruptible:
+            self.check()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For a long wait that has nothing to lose: a signal raises `Stop` at once."""
+        self._interruptible = True
+        try:
+            yield
+        finally:
+            self._interruptible = False
 
     def seconds_left(self) -> float:
         return float("inf") if self.ends_at_s is None else self.ends_at_s - _TEARDOWN_S - time.time()

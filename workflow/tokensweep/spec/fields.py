@@ -46,7 +46,8 @@ def _number(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, found {str(value).lower()}")
     # Without a context the spec is only being checked, at the smallest load.
-    return render(value, info.context or {"concurrency": 1, "rate": 1, "isl": 1, "osl": 1})
+    lengths = {name: length for name, length in (info.data or {}).items() if name in ("isl", "osl")}
+    return render(value, (info.context or {"concurrency": 1, "rate": 1}) | lengths)
 
 
 def check_name(name: str) -> str:
