@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from pydantic import TypeAdapter
 
+from tests.sweeps import MODEL
 from tokensweep.kinds import kind
 from tokensweep.run.capture import Capture, Target
 from tokensweep.run.plan import Model, Point, Server
@@ -38,6 +39,11 @@ def knows_capitals(request):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": [{"id": MODEL}]}).encode())
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.first_s = self.server.first_s or time.time()
@@ -104,6 +110,7 @@ class Exam:
             folder=folder,
             scratch=scratch,
             earlier=earlier,
+            progress=lambda _: None,
         )
 
     def attempt(self, script):

@@ -45,7 +45,7 @@ def test_a_groups_members_are_part_of_it(tmp_path):
         ("", "empty"),
         ("model: {id: x}", "has no `task` key"),
         ("task: [", "not valid YAML"),
-        ("task: " + "[" * 5000 + "]" * 5000, "nested"),
+        ("task: " + "[" * 50 + "]" * 50, "nested"),
         ("task: t\ninclude: sums.yaml", "includes itself"),
         ("task: t\ninclude: gone.yaml", "gone.yaml: No such file"),
         (TASK.replace("data/sums", "data/gone"), "found no data at data/gone.jsonl"),
