@@ -7,7 +7,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist worksteal -ra
 .PHONY: run test test-slow lint dry-run bench reference lock
 
 run: .venv/for-run  ## Benchmark a small real model on the CPU
-	@$(BIN)/snakemake --quiet rules host $(ARGS)
+	@$(BIN)/snakemake --quiet progress rules host $(ARGS)
 
 test: .venv/for-test  ## Run the tests
 	$(PYTEST) -m "not slow" $(ARGS)

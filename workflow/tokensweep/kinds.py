@@ -35,6 +35,7 @@ class Kind(Protocol):
     def prepare(self, point: "Point", server: "Server", store: "Store", salt: str) -> dict[str, str]:
         """Before any GPU is booked: fetches and builds all that `capture` needs, and names it.
 
+        Containers see the assets whose names start with `mount:`.
         `salt` differs between any two captures that could meet the same prefix cache.
         """
 

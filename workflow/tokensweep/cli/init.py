@@ -10,8 +10,7 @@ from tokensweep.source import WORKFLOW
 # The rules stay in the package, so that they are upgraded with it.
 _SNAKEFILE = """from tokensweep.source import WORKFLOW
 
-
-include: WORKFLOW / "Snakefile"
+workflow.include(WORKFLOW / "Snakefile", overwrite_default_target=True)
 """
 _COPIED = ("config", "profiles", "recipes")
 

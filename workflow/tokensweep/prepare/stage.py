@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokensweep.cache.store import Store
 from tokensweep.containers.images import image_for
-from tokensweep.engines.weights import model_path
+from tokensweep.engines.weights import draft_paths, model_path
 from tokensweep.errors import Fault, InputError
 from tokensweep.files import fingerprint, read_json, write_json
 from tokensweep.kinds import kind, spec_of
@@ -60,6 +60,7 @@ def _server_assets(server: Server, store: Store) -> dict[str, str]:
     assets = {f"image:{image}": image_for(image, store) for image in images}
     if weights := model_path(server, store):
         assets["model_path"] = str(weights)
+    assets |= {f"draft:{name}": str(path) for name, path in draft_paths(server, store).items()}
     if server.total_gpus:
         key = fingerprint([server.engine, sorted(assets.values()), os.getuid()])
         assets["compile_cache"] = str(store.cache.writable("compiled", key))

@@ -43,6 +43,8 @@ class Allocation(Protocol):
 
     nodes: list[Node]
 
+    def free_port(self, node: int) -> int: ...
+
     def start(
         self,
         argv: Sequence[str],

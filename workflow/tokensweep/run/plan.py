@@ -100,6 +100,8 @@ class Server(Struct, frozen=True, kw_only=True):
         return sum(self.gpus.values())
 
     def gpus_on(self, node: int) -> dict[int, Role]:
+        if not self.url:  # Nothing is served: each capture starts its own processes.
+            return dict.fromkeys(range(self.gpus_per_node), "aggregated")
         return {
             gpu: process.role
             for process in self.processes

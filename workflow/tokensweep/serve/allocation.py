@@ -66,6 +66,9 @@ class Nodes:
         with ThreadPoolExecutor(32) as pool:
             return list(pool.map(lambda node: self.ask(node, question, *arguments), range(len(self.names))))
 
+    def free_port(self, node: int) -> int:
+        return self.ask(node, on_node.free_ports, [1], [])[0]
+
     def survey(self) -> None:
         interface = self.site["interface"]
         self.nodes = []

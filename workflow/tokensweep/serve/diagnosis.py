@@ -113,7 +113,7 @@ SIGNATURES = (
 )
 # Where the traceback passes through one of these, an out-of-memory error has a better remedy.
 _OUT_OF_MEMORY_IN = {
-    "fp8_fp4_paged_mqa_logits": "Its buffer is batched tokens x context x 2 bytes. Lower the batched tokens to 4096.",
+    "fp8_fp4_paged_mqa_logits": "Its buffer is batched tokens x context x 2 bytes. Batch 4096 tokens.",
     "capture_end": "CUDA graphs do not fit. Size their limits for one rank's load, not the whole server's.",
 }
 _ANY = re.compile("|".join(f"(?P<{known.reason}>{known.pattern})" for known in SIGNATURES))

@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+from tokensweep.engines.weights import with_drafts
 from tokensweep.errors import Fault
 from tokensweep.files import write_text
 from tokensweep.process.supervised import Supervised
@@ -57,7 +58,8 @@ class Fleet:
                 taken += range(port, port + span)
 
     def bind(self, text: str) -> str:
-        return bind(text, self.values)
+        drafts = {k.removeprefix("draft:"): v for k, v in self.assets.items() if k.startswith("draft:")}
+        return with_drafts(bind(text, self.values), drafts)
 
     def launch(self, process: Process, argv: list[str], name: str) -> Supervised:
         env = dict(_ALWAYS)

@@ -59,7 +59,10 @@ class Session:
 
     def open(self) -> None:
         with self._span("check"):
-            folders = {path for assets in self.order.assets.values() for path in _mounted(assets)}
+            assets = [item for name in self.order.servers for item in self.order.assets[name].items()]
+            folders = {path for name, path in assets if not name.startswith("image:")}
+            assets = [item for found in self.order.assets.values() for item in found.items()]
+            folders |= {path for name, path in assets if name.startswith("mount:")}
             self.nodes = Nodes(self.order.site, [str(self.job.folder.absolute()), *sorted(folders)])
             self.stopping.ends_at_s = self.nodes.ends_at_s
             self.journal.hosts, self.journal.slurm_job = self.nodes.names, self.nodes.slurm_job
@@ -226,10 +229,6 @@ class Session:
         self.say(f"{point.folder}: {f'not completed: {message}' if fault else took}")
         # Requests that the client gave up on may still be running, and would weigh on the next point.
         return not dead and not (fault and fault.reason == "deadline")
-
-
-def _mounted(assets: dict[str, str]) -> list[str]:
-    return [assets[name] for name in ("model_path", "compile_cache") if name in assets]
 
 
 def _check_context(point: Point, server: Server) -> None:

@@ -65,6 +65,7 @@ class Sweep(Graph):
             )
             when = f"at {last}" if first == last else f"from {first} to {last}"
             _say(f"Nothing to measure: the results in {self.run.folder} were measured {when}.")
+            _say(f"`tokensweep status {self.settings.run}` lists them; the report is {self.run.report}.")
         if given_up := sum(bool(standing.attempts) and not standing.completed for standing in standings):
             most = self.settings.max_attempts
             _say(f"{given_up} failed {most} times. To try again, add `--config max_attempts={most + 1}`.")
@@ -141,7 +142,7 @@ class Sweep(Graph):
                 rebuild(self.run, self.baseline, self.settings.compare)
             self._show()
             for problem in problems(self.run, strict=self.settings.gate == "strict")[:10]:
-                _say(f"failed: {problem}")
+                _say(f"error: {problem}")
 
     def _release(self) -> None:
         remedy = f"Run `tokensweep cancel {self.settings.run}`."
@@ -160,4 +161,6 @@ class Sweep(Graph):
                 job.fail("job_failed", message, self.bookings[name].points)
 
     def _show(self) -> None:
+        print()
         print_summary(self.run)
+        print(f"Report: {self.run.report}", flush=True)
