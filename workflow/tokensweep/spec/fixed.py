@@ -1,36 +1,180 @@
 """The fixed-length workload."""
 
-from typing import Any, Literal
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from tokensweep.spec.fields import Count, Positive, Whole
+from tokensweep.spec.fields import Count, LocalPath, Positive, Settings, Strict, Whole
 from tokensweep.spec.measurement import Concurrencies, Load, Measurement
+
+MOST_TOKENS = 16_000_000
+_OWN_FIELDS = ("model", "prompt", "messages", "stream", "stream_options", "n", "ignore_eos")
+_RATE = {"type": "number", "exclusiveMinimum": 0}
+
+Tokens = Annotated[Count, Field(le=MOST_TOKENS)]
+Rates = Annotated[
+    list[Annotated[Positive, Field(le=1e6)]],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    WithJsonSchema({"anyOf": [_RATE, {"type": "array", "items": _RATE}]}),
+]
+
+
+class Slo(Strict):
+    ttft_ms: Positive | None = Field(None, description="The longest time to first token.")
+    tpot_ms: Positive | None = Field(None, description="The longest time per output token.")
+    e2el_ms: Positive | None = Field(None, description="The longest end-to-end latency.")
 
 
 class Fixed(Measurement):
     METHOD = 1
-    NOT_IDENTITY = frozenset({"concurrency"})
+    NOT_IDENTITY = frozenset({"concurrency", "rate", "slo", "timeout", "workers"})
+    PATHS = frozenset({"prompts"})
 
     kind: Literal["fixed"]
-    isl: Count = Field(description="Prompt tokens.")
-    osl: Count = Field(description="Reply tokens.")
-    concurrency: Concurrencies = Field(description="A number, a list, or a doubling range `{start, end}`.")
-    requests: Count | None = Field(None, description="Measured requests. Default: ten per stream.")
-    duration: Positive | None = Field(None, description="Seconds to send for, in place of `requests`.")
-    warmup: Whole | None = Field(None, description="Requests before the window. Default: two per stream.")
+    isl: Tokens | None = Field(
+        None, description="Prompt tokens, as the server counts them. Required without `prompts`."
+    )
+    osl: Tokens | None = Field(
+        None, description="Reply tokens. With `prompts`, the default is each row's own."
+    )
+    concurrency: Concurrencies | None = Field(
+        None, description="A closed loop's streams: a number, a list, or a doubling range `{start, end}`."
+    )
+    rate: Rates | None = Field(
+        None, description="An open loop's requests per second, in place of `concurrency`: a number or a list."
+    )
+    max_rate: Positive | None = Field(
+        None, description="A closed loop sends no request sooner than an open loop at this rate would."
+    )
+    arrival: Literal["poisson", "constant", "bursty"] = Field(
+        "poisson", description="How an open loop's requests are spaced."
+    )
+    burstiness: Annotated[Positive, Field(ge=0.01)] = Field(
+        0.25, description="For `bursty`, the shape of the gaps' gamma distribution. Lower is burstier."
+    )
+    requests: Count | None = Field(
+        None, description="Measured requests. Default: ten per stream, or a minute's worth at `rate`."
+    )
+    duration: Positive | None = Field(
+        None, description="Seconds to send for, in place of `requests`. With `precision`, the most."
+    )
+    precision: Annotated[Positive, Field(lt=1)] | None = Field(
+        None, description="Stop once this boot's steady throughput is known within this share, such as 0.01."
+    )
+    min_duration: Positive | None = Field(
+        None, description="With `precision`, the fewest seconds to send for. Default: a tenth of `duration`."
+    )
+    warmup: Whole | None = Field(
+        None, description="Requests before the window. Default: two per stream, or two seconds' worth."
+    )
+    api: Literal["completions", "chat"] | None = Field(
+        None, description="Default: completions, or chat for a prompt file that holds `messages`."
+    )
+    range_ratio: Annotated[Positive, Field(le=1)] = Field(
+        1,
+        description="Lengths are uniform from this share of `isl` and `osl` up to them. InferenceX uses 0.8.",
+    )
+    shared_prefix: Whole = Field(0, description="How many of each prompt's `isl` tokens are a shared prefix.")
+    prefix_groups: Count = Field(1, description="How many different shared prefixes there are.")
+    prompts: LocalPath | None = Field(
+        None, description="A JSONL or ShareGPT file, in place of random prompts."
+    )
+    verbatim: bool = Field(
+        False, description="Send the file's prompts without the marker that keeps repeats out of the cache."
+    )
+    ignore_eos: bool = Field(True, description="Ask for, and require, replies of the full length.")
+    body: Settings = Field({}, description="More fields for each request, such as `temperature`.")
+    slo: Slo | None = Field(None, description="The limits within which a request counts towards goodput.")
+    seed: Whole = Field(0, description="Of the lengths and the arrival times.")
+    timed_streams: Count = Field(64, description="About how many streams at a time have every gap timed.")
+    workers: Annotated[Count, Field(le=256)] | None = Field(
+        None, description="Client processes. Default: by the load and the free cores."
+    )
+    timeout: Positive | None = Field(None, description="Seconds after which a capture is given up.")
+
+    @field_validator("body")
+    @classmethod
+    def _only_extras(cls, body: dict[str, Any]) -> dict[str, Any]:
+        for name in body:
+            if name in (*_OWN_FIELDS, "max_tokens", "max_completion_tokens"):
+                raise ValueError(f"`{name}` is set by the workload. Remove it; see `osl` and `ignore_eos`")
+        return body
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        rates, random_only = self.rate or [], self.isl or self.shared_prefix or self.range_ratio != 1
+        for wrong, problem in (
+            (bool(self.concurrency) == bool(rates), "give either `concurrency` or `rate`"),
+            (len({f"{rate:g}" for rate in rates}) < len(rates), "`rate` lists a value twice. Use `repeats`"),
+            (not self.prompts and not (self.isl and self.osl), "`isl` and `osl` are required, or `prompts`"),
+            (
+                self.prompts and random_only,
+                "`isl`, `range_ratio` and `shared_prefix` shape random prompts. Remove them, or `prompts`",
+            ),
+            (self.verbatim and not self.prompts, "`verbatim` needs `prompts`"),
+            (self.requests and self.duration, "give either `requests` or `duration`"),
+            (
+                self.precision and (rates or not self.duration),
+                "`precision` needs `concurrency`, and `duration` as the longest that it may take",
+            ),
+            (
+                self.min_duration and not (self.precision and self.min_duration <= (self.duration or 0)),
+                "`min_duration` needs `precision`, and a `duration` that is no shorter",
+            ),
+            (self.max_rate and rates, "`max_rate` limits a closed loop. Remove it, or give `concurrency`"),
+            (self.arrival != "poisson" and not (rates or self.max_rate), "`arrival` needs `rate`"),
+            (self.burstiness != 0.25 and self.arrival != "bursty", "`burstiness` needs `arrival: bursty`"),
+            (self.prefix_groups > 1 and not self.shared_prefix, "`prefix_groups` needs `shared_prefix`"),
+            (
+                self.shared_prefix and self.shared_prefix >= int((self.isl or 0) * self.range_ratio),
+                "`shared_prefix` is part of `isl`, so it must be shorter than the shortest prompt",
+            ),
+        ):
+            if wrong:
+                raise ValueError(problem)
+        return self
 
     def loads(self) -> list[Load]:
-        return [Load(concurrency) for concurrency in self.concurrency]
+        return [Load(count) for count in self.concurrency or ()] + [Load(None, r) for r in self.rate or ()]
+
+    def streams(self, load: Load) -> int:
+        """An open loop has no set number. It warms up with, and is sized for, one second's arrivals."""
+        return load.concurrency or math.ceil(load.rate or 1)
+
+    def warmup_requests(self, load: Load) -> int:
+        return 2 * self.streams(load) if self.warmup is None else self.warmup
+
+    def measured_requests(self, load: Load) -> int | None:
+        """None where `duration` decides."""
+        default = math.ceil(60 * load.rate) if load.rate else 10 * self.streams(load)
+        return None if self.duration else self.requests or default
+
+    def _time_s(self, load: Load, step_s: float, prefill_tokens_per_s: float) -> float:
+        streams, requests = self.streams(load), self.measured_requests(load) or 0
+        round_s = (self.osl or 1024) * step_s * (1 + streams / 256)
+        round_s += streams * (self.isl or 1024) / prefill_tokens_per_s
+        rounds = math.ceil(self.warmup_requests(load) / streams)
+        rounds += math.ceil(requests / streams) if requests and not load.rate else 1
+        paced_s = (requests + self.warmup_requests(load)) / (load.rate or self.max_rate or math.inf)
+        return rounds * round_s + (self.duration or 0) + paced_s
 
     def estimate_s(self, load: Load) -> float:
-        return self.duration or 600
+        return min(20 + self._time_s(load, 0.03, 20_000), self.timeout or math.inf)
 
     def deadline_s(self, load: Load) -> float:
-        return 4 * self.estimate_s(load)
+        """Far beyond the slowest healthy server: the client itself ends a capture that stops progressing."""
+        backlog_s = self._time_s(Load(1), 1, 10) * self.streams(load) * 6 if load.rate else 0
+        return self.timeout or 3600 + self._time_s(load, 2, 10) + backlog_s
+
+    def shortest_s(self, load: Load) -> float:
+        if self.precision and self.duration:
+            return self.min_duration or self.duration / 10
+        return self.duration or ((self.measured_requests(load) or 0) / load.rate if load.rate else 0)
 
     def variables(self) -> dict[str, Any]:
-        return {"isl": self.isl, "osl": self.osl}
+        return {name: value for name, value in (("isl", self.isl), ("osl", self.osl)) if value}
 
-    def context_tokens(self) -> int:
-        return self.isl + self.osl
+    def context_tokens(self) -> int | None:
+        return self.isl + self.osl if self.isl and self.osl else None

@@ -1,0 +1,1 @@
+"""The load client: requests in, the request table out."""

@@ -1,0 +1,252 @@
+"""One streamed reply: from stamped reads to its tokens' times, its counts and how it ended. No I/O."""
+
+import json
+from typing import Annotated, Any
+
+import httptools
+import msgspec
+
+from tokensweep.client.sse import EventSplitter, fields
+
+_MOST_EVENT_BYTES = 4 << 20
+_MOST_BYTES_PER_TOKEN = 16 << 10  # Twenty log-probabilities take about 2 KiB.
+_QUOTED_BYTES = 2000
+
+_Count = Annotated[int, msgspec.Meta(ge=-(2**40), le=2**40)]
+
+
+class _Delta(msgspec.Struct, gc=False):
+    role: str | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: _Count | None = None
+
+
+class Usage(msgspec.Struct, gc=False):
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+    detail: Any = None
+    message: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class _MessageEnded(Exception):
+    """Stops the HTTP parser, so that nothing after the reply is read as part of it."""
+
+
+class _Http:
+    """httptools' callbacks."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.has_length = False
+        self.complete = False
+        self.pieces: list[bytes] = []
+        self.on_body = self.pieces.append
+        self.parser = httptools.HttpResponseParser(self)
+
+    def on_header(self, name: bytes, _: bytes) -> None:
+        self.has_length |= name.lower() in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        self.status = self.parser.get_status_code()
+
+    def on_message_complete(self) -> None:
+        if self.status >= 200:
+            self.complete = True
+            raise _MessageEnded
+        self.status, self.has_length = 0, False
+
+
+class Reply:
+    def __init__(self, max_tokens: int) -> None:
+        self.ended = False
+        self.error: str | None = None
+        self.message = ""
+        self.first_s: float | None = None
+        self.answer_s: float | None = None
+        self.last_s: float | None = None
+        self.ttft_doubt_s = 0.0
+        self.gaps_s: list[float] = []
+        self.timed = True
+        self.chunks = self.blank_chunks = self.text_bytes = self.size = 0
+        self.usage = Usage()
+        self.finish_reason: str | None = None
+        self._finish_s: float | None = None
+        # When chunks without text came, before any with it.
+        self._blanks_s: list[float] = []
+        self._opening = b""
+        self._most_chunks = 2 * max_tokens + 64
+        self._most_bytes = 2 * _MOST_EVENT_BYTES + max_tokens * _MOST_BYTES_PER_TOKEN
+        self._events = EventSplitter()
+        self._http = _Http()
+
+    def feed(self, data: bytes, stamp_s: float, behind_s: float = 0.0) -> None:
+        """`behind_s` is for how long before this read the client may not have been looking."""
+        if self.ended:
+            return
+        http, broken = self._http, None
+        self.size += len(data)
+        try:
+            http.parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            broken = str(error)
+        if http.pieces:
+            body = b"".join(http.pieces)
+            http.pieces.clear()
+            if self.first_s is None:
+                self._opening += body[: _QUOTED_BYTES - len(self._opening)]
+            if http.status == 200:
+                self._read_events(self._events.feed(body), stamp_s, behind_s)
+            elif len(self._opening) == _QUOTED_BYTES:
+                self._conclude(whole=False)
+        if http.complete:
+            self._conclude(whole=self.finish_reason is not None)
+        elif broken is not None:
+            self.fail("malformed_reply", f"the server's reply is not valid HTTP: {broken}")
+        elif self.size > self._most_bytes or len(self._events.rest) > _MOST_EVENT_BYTES:
+            self.fail("oversized_reply", "the server sent far more bytes than the tokens asked for can take")
+
+    def close(self) -> None:
+        """The server has closed the connection, which ends a body that has no stated length."""
+        unfinished = self._http.has_length or self._events.rest.strip() not in (b"", b"data: [DONE]")
+        self._conclude(whole=self.finish_reason is not None and not unfinished)
+
+    def fail(self, error: str | None, message: str) -> None:
+        if not self.ended:
+            self.ended, self.error, self.message = True, error, message
+            del self._http.parser  # A reference cycle, which would wait for the collector.
+
+    def _read_events(self, events: list[bytes], stamp_s: float, behind_s: float) -> None:
+        texts: list[str] = []
+        blanks = 0
+        room = self._most_chunks - self.chunks - len(self._blanks_s)
+        done, failure = False, None
+        for event in events:
+            try:
+                # Nearly every event is one line of data. Any other fails to decode, and is read in full.
+                chunk = _decode(event[5:]) if event[:5] == b"data:" and 10 not in event else None
+            except (ValueError, RecursionError):
+                chunk = None
+            if chunk is None:
+                unusual = _unusual(event)
+                if unusual is None:
+                    continue
+                if not isinstance(unusual, _Chunk):
+                    done, failure = True, unusual
+                    break
+                chunk = unusual
+            if chunk.usage:
+                self.usage = chunk.usage
+            if chunk.error or not chunk.choices:
+                if problem := chunk.error or chunk.detail or chunk.message:
+                    done, failure = True, ("stream_error", f"the server reported: {problem}")
+                    break
+                continue
+            choice = chunk.choices[0]
+            text = answer = choice.text
+            if delta := choice.delta:
+                answer = delta.content or (delta.tool_calls and str(delta.tool_calls))
+                text = answer or delta.reasoning_content or delta.reasoning
+            if text:
+                texts.append(text)
+                if answer and self.answer_s is None:
+                    self.answer_s = stamp_s
+            elif not choice.finish_reason:
+                if texts or self.chunks:
+                    blanks += 1
+                elif not (delta and delta.role):
+                    self._blanks_s.append(stamp_s)
+                    room -= 1
+            if choice.finish_reason:
+                self.finish_reason, self._finish_s = choice.finish_reason, None if text else stamp_s
+            if len(texts) + blanks > room:
+                done, failure = True, ("endless_reply", "the server went on far past max_tokens")
+                break
+        if count := len(texts) + blanks:
+            self.text_bytes += len("".join(texts).encode(errors="replace"))
+            self.blank_chunks += blanks
+            self._time(count, stamp_s, behind_s)
+        if failure:
+            self.fail(*failure)
+        elif done:
+            self._conclude(whole=True)
+
+    def _time(self, count: int, stamp_s: float, behind_s: float) -> None:
+        """Chunks in one read share its stamp. The server sent them together, or the client was late."""
+        if self.last_s is None:
+            self.first_s = stamp_s
+            self.ttft_doubt_s = behind_s if count > 1 else 0.0
+        elif self.timed:
+            gap_s = stamp_s - self.last_s
+            if count == 1:
+                self.gaps_s.append(gap_s)
+            elif behind_s < gap_s / count / 2:
+                self.gaps_s += [gap_s] + [0.0] * (count - 1)
+        self.last_s = stamp_s
+        self.chunks += count
+
+    def _conclude(self, *, whole: bool) -> None:
+        if self.ended:
+            return
+        status, counted = self._http.status, self.usage.completion_tokens or 0
+        opening = self._opening.decode(errors="replace")
+        # Special tokens, and parts of a character, have no text. The last may come with the finish reason.
+        hidden = self._blanks_s + ([self._finish_s] if self._finish_s else [])
+        if not self.chunks and 0 < counted <= len(hidden):
+            self.first_s, self.last_s = hidden[0], hidden[-1]
+            self.chunks = self.blank_chunks = len(hidden)
+        elif self.chunks and counted > self.chunks and self._finish_s:
+            self.last_s = max(self._finish_s, self.last_s or 0)
+        if not status:
+            self.fail("connection_lost", "the server closed the connection without a reply")
+        elif status != 200:
+            self.fail(f"http_{status}", f"the server answered HTTP {status}: {opening}")
+        elif self.finish_reason in ("error", "abort"):
+            self.fail("stream_error", f"the server ended the reply with finish_reason {self.finish_reason}")
+        elif not self.chunks:
+            unstreamed = f", only: {opening}" if opening.lstrip()[:1] in ("{", "<") else ""
+            self.fail("no_tokens", f"the server streamed no token{unstreamed}")
+        elif not whole:
+            self.fail("stream_cut", "the server's stream ended before the reply did")
+        else:
+            self.fail(None, "")
+
+
+def _unusual(event: bytes) -> _Chunk | tuple[str, str] | tuple[()] | None:
+    """A chunk, a failure, () for the stream's end, or None for an event that means nothing here."""
+    kind, data = fields(event)
+    text = data.decode(errors="replace").strip()
+    if kind == b"error":
+        return "stream_error", f"the server reported: {text}"
+    if text == "[DONE]":
+        return ()
+    if not text:
+        return None
+    try:
+        # Unlike msgspec, json takes half of a surrogate pair, which a chunk may end with.
+        return msgspec.convert(json.loads(text), _Chunk)
+    except (ValueError, RecursionError):
+        if kind != b"message":
+            return None
+        return "malformed_reply", f"the server sent an event that is not a completion chunk: {text[:2000]}"

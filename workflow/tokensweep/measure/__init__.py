@@ -1,0 +1,1 @@
+"""From the request table to figures and a verdict on them."""

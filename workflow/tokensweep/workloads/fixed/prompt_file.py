@@ -1,0 +1,179 @@
+"""The user's own prompts: JSON Lines, or one JSON array as ShareGPT is published."""
+
+import json
+import sys
+from array import array
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tokensweep.errors import InputError
+from tokensweep.files import write_json
+from tokensweep.spec.fixed import MOST_TOKENS, Fixed
+from tokensweep.workloads.fixed.prompts import ABOUT, MARKER, OFFSETS, TEXT, Listed
+from tokensweep.workloads.tokenizer import Tokenizer
+
+_MOST_BYTES = 2 << 30
+_BATCH = 512
+_LENGTH_KEYS = ("output_tokens", "max_tokens", "max_completion_tokens", "output_length")
+_SHAPES = 'Write {"prompt": "..."}, {"messages": [...]} or ShareGPT\'s {"conversations": [...]}'
+
+
+class Entry(NamedTuple):
+    place: str
+    prompt: str | list[dict[str, Any]]
+    # Its length, or the recorded reply.
+    reply: int | str | None
+
+
+def _documents(path: Path) -> Iterator[tuple[str, Any]]:
+    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path}: expected a file of prompts, of at most 2 GiB. Name one, or a part of it.")
+    line = 0
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            is_array = file.read(4096).lstrip().startswith("[")
+            file.seek(0)
+            if is_array:
+                yield from ((f"{path}: item {n}", item) for n, item in enumerate(json.load(file), 1))
+                return
+            for line, text in enumerate(file, 1):
+                if text.strip():
+                    yield f"{path}:{line}", json.loads(text)
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the file is not UTF-8 text. Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        remedy = "Write one JSON object on each line, or one array of them"
+        raise InputError(f"{path}:{line or error.lineno}: not JSON ({error.msg}). {remedy}.") from None
+    except (RecursionError, ValueError):
+        raise InputError(
+            f"{path}:{line or 1}: a value is too deeply nested or too long. Remove it."
+        ) from None
+
+
+class _Turn(msgspec.Struct):
+    speaker: str = msgspec.field(name="from")
+    value: str
+
+
+class _Part(msgspec.Struct):
+    text: str
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str | list[_Part] | None = None
+
+
+def _sharegpt(place: str, document: Any) -> Entry | None:
+    """The first question and its answer. The published file has many conversations without one."""
+    turns = msgspec.convert(document, list[_Turn])
+    for turn, following in zip(turns, [*turns[1:], None], strict=False):
+        if turn.speaker in ("human", "user") and turn.value.strip():
+            answered = following and following.speaker not in ("human", "user") and following.value.strip()
+            return Entry(place, turn.value, answered or None)
+    return None
+
+
+def _chat(place: str, document: Any) -> Entry:
+    read = msgspec.convert(document, list[_Message])
+    messages = [
+        given | {"content": "\n".join(part.text for part in message.content)}
+        if isinstance(message.content, list)
+        else given
+        for given, message in zip(document, read, strict=True)
+    ]
+    reply = messages.pop().get("content") if len(read) > 1 and read[-1].role == "assistant" else None
+    if not (messages and messages[0].get("content")):
+        raise InputError(f"{place}: `messages` must begin with a message that has text. Add one.")
+    return Entry(place, messages, reply)
+
+
+def _entry(place: str, document: Any) -> Entry | None:
+    keys = [key for key in ("messages", "conversations", "prompt", "text") if _has(document, key)]
+    if not keys:
+        raise InputError(f"{place}: found no prompt in {repr(document)[:60]}. {_SHAPES}.")
+    value = document[keys[0]]
+    try:
+        if keys[0] in ("prompt", "text"):
+            if not msgspec.convert(value, str).strip():
+                raise InputError(f"{place}: `{keys[0]}` is empty. Fill it, or remove the row.")
+            entry: Entry | None = Entry(place, value, None)
+        else:
+            entry = (_chat if keys[0] == "messages" else _sharegpt)(place, value)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{place}: `{keys[0]}`: {error}. {_SHAPES}, with text only.") from None
+    for key in (key for key in _LENGTH_KEYS if _has(document, key)):
+        length = document[key]
+        if type(length) not in (int, float) or not 0 < length <= MOST_TOKENS or length % 1:
+            raise InputError(f"{place}: `{key}` is {repr(length)[:40]}. Use a whole number above 0.")
+        return entry and entry._replace(reply=int(length))
+    return entry
+
+
+def _has(document: Any, key: str) -> bool:
+    return isinstance(document, dict) and document.get(key) is not None
+
+
+def read_entries(path: Path, osl: int | None) -> list[Entry]:
+    """`osl` overrides the file's own lengths."""
+    entries, skipped = [], 0
+    for place, document in _documents(path):
+        entry = _entry(place, document)
+        if entry and (osl or entry.reply):
+            entries.append(entry._replace(reply=osl or entry.reply))
+        elif _has(document, "conversations"):
+            skipped += 1
+        else:
+            raise InputError(
+                f"{place}: the reply has no length. Add `output_tokens` to the row, or set `osl`."
+            )
+    if not entries:
+        raise InputError(f"{path}: the file has no usable prompt. {_SHAPES}, one on each line.")
+    if skipped:
+        print(f"{path}: left out {skipped} conversations without a question and answer", file=sys.stderr)
+    return entries
+
+
+def _messages(entry: Entry) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": entry.prompt}] if isinstance(entry.prompt, str) else entry.prompt
+
+
+def _field(entry: Entry, chat: bool) -> bytes:
+    encode = msgspec.json.encode
+    if not chat:
+        return b'"prompt":"' + MARKER + encode(entry.prompt)[1:]
+    first, *others = _messages(entry)
+    rest = encode([{key: value for key, value in first.items() if key != "content"}, *others])
+    return b'"messages":[{"content":"' + MARKER + encode(first["content"])[1:] + b"," + rest[2:]
+
+
+def build_listed(folder: Path, spec: Fixed, tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    entries = read_entries(Path(spec.prompts or ""), spec.osl)
+    conversation = next((entry for entry in entries if not isinstance(entry.prompt, str)), None)
+    if conversation and spec.api == "completions":
+        raise InputError(f"{conversation.place}: `messages` need the chat API. Set `api` to chat.")
+    chat = bool(conversation) or spec.api == "chat"
+    offsets, lengths, longest = array("Q", [0]), [], (0, "")
+    remaining = iter(entries)
+    with (folder / TEXT).open("wb") as file:
+        while batch := list(islice(remaining, _BATCH)):
+            for entry in batch:
+                try:
+                    offsets.append(offsets[-1] + file.write(_field(entry, chat)))
+                    str(entry.reply).encode()
+                except UnicodeEncodeError:
+                    raise InputError(f"{entry.place}: the text has half of a \\u pair. Remove it.") from None
+            texts = [tokenizer.chat(_messages(e), settings) if chat else str(e.prompt) for e in batch]
+            prompts = tokenizer.count(texts, special=not chat)
+            replies = tokenizer.count([e.reply if isinstance(e.reply, str) else "" for e in batch])
+            for entry, prompt, reply in zip(batch, prompts, replies, strict=True):
+                lengths.append(entry.reply if isinstance(entry.reply, int) else max(1, reply))
+                longest = max(longest, (prompt + lengths[-1], entry.place))
+    (folder / OFFSETS).write_bytes(offsets.tobytes())
+    place = longest[1].removeprefix(str(Path(spec.prompts or "")))
+    listed = Listed(chat=chat, output_tokens=lengths, longest_tokens=longest[0], longest_place=place)
+    write_json(folder / ABOUT, listed)

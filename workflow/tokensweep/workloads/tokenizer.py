@@ -1,0 +1,85 @@
+"""A model's tokenizer and chat template, for counting tokens as its server will."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.sandbox
+import tokenizers
+
+from tokensweep.errors import Fault
+from tokensweep.files import content_id, fingerprint
+
+_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "chat_template.json")
+
+
+def tokenizer_id(folder: Path) -> str:
+    return fingerprint({name: content_id(folder / name) for name in _FILES if (folder / name).is_file()})
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            loaded = tokenizers.Tokenizer.from_file(folder / "tokenizer.json")
+            loaded.truncation = loaded.padding = None
+            self.compiled = loaded.compile()
+        except Exception as error:  # The library raises the base class.
+            raise Fault(
+                "tokenizer_unusable",
+                f"Cannot load {folder / 'tokenizer.json'} ({error}). Name a repository or folder with the "
+                "model's tokenizer.json as the tokenizer.",
+            ) from None
+
+    def count(self, texts: Sequence[str], *, special: bool = False) -> list[int]:
+        """`special` adds what a server adds to a plain prompt, such as BOS."""
+        return [len(encoding) for encoding in self.compiled.encode_batch(texts, add_special_tokens=special)]
+
+    def _settings(self, name: str) -> dict[str, Any]:
+        path = self._folder / name
+        return dict(json.loads(path.read_text(encoding="utf-8-sig"))) if path.is_file() else {}
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        settings = self._settings("tokenizer_config.json") | self._settings("chat_template.json")
+        path = self._folder / "chat_template.jinja"
+        source = path.read_text(encoding="utf-8-sig") if path.is_file() else settings.get("chat_template")
+        if isinstance(source, list):
+            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        if not source:
+            _refuse("there is none")
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **how: json.dumps(
+            value, **{"ensure_ascii": False} | how
+        )
+        names = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        names |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        # `generation` is transformers' own tag. It marks text for training, and changes none.
+        source = re.sub(r"(\{%-?\s*)generation\b", r"\1if true", source)
+        return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration\b", r"\1endif", source), names)
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]) -> str:
+        """The prompt that a server makes of `messages`. `settings` are its `chat_template_kwargs`."""
+        try:
+            return self._template.render({"messages": messages, "add_generation_prompt": True, **settings})
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise Fault(
+                "chat_template_unusable",
+                f"Cannot apply the chat template in {self._folder} ({error}). Use the completions API, or a "
+                "tokenizer that has the server's template.",
+            ) from None
