@@ -6,6 +6,18 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
+import numpy as np
+
+from tokensweep.workloads.agentx.chains import common_prefix
+
+
+def flat(messages):
+    return "".join(message["content"] for message in messages)
+
+
+def shared_length(a, b):
+    return common_prefix(*(np.frombuffer(text.encode(), np.uint8) for text in (a, b)))
+
 
 class Seen(NamedTuple):
     at: float
@@ -41,9 +53,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(400, "application/json", json.dumps({"error": {"message": refusal}}))
             return
         count = body["max_completion_tokens"]
-        prompt = sum(len(message["content"]) for message in body["messages"]) * 10 // 32
+        prompt = min(len(flat(body["messages"])) * 10 // 32, self.server.context)
         usage = {"prompt_tokens": prompt, "completion_tokens": count, "total_tokens": prompt + count}
-        choices = [{"index": 0, "delta": {"content": "so "}}] * min(count, 2)
+        choices = [{"index": 0, "delta": {"content": "so " * words}} for words in (1, count - 1) if words]
         choices.append({"index": 0, "delta": {}, "finish_reason": "length"})
         events = [*({"choices": [choice]} for choice in choices), {"choices": [], "usage": usage}]
         text = "".join(
@@ -55,11 +67,11 @@ class _Handler(BaseHTTPRequestHandler):
 class Recorder(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self, *, refuse=lambda body: None, delay_s=0.01, keep=True):
+    def __init__(self, *, refuse=lambda body: None, delay_s=0.01, keep=True, context=10**9):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.seen, self.fetched = [], []
-        self.refuse, self.delay_s, self.keep = refuse, delay_s, keep
+        self.refuse, self.delay_s, self.keep, self.context = refuse, delay_s, keep, context
 
     def metrics(self):
         sources = {"local_cache_hit": 6, "external_kv_transfer": 1, "local_compute": 3}

@@ -38,7 +38,7 @@ def save(folder, *traces):
 
 
 def busy_session(name, pace=1.0):
-    """A title request, a joined and a background sub-agent, a side chain, a compaction and a bare truncation."""
+    """A title request, joined and background sub-agents, a side chain, a compaction, a truncation."""
     requests = [
         request(0, [900, 901, 902], out=4, took=0.05, model="small"),
         request(0.1, range(1, 5), out=70, extra=9),

@@ -1,1 +1,66 @@
-"""The AgentX trace replay."""
+"""The AgentX trace replay, as a `kinds.Kind`. docs/agentx.md describes it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from tokensweep.files import read_json
+from tokensweep.measure.metrics import measure
+from tokensweep.measure.server import Observed, observe, server_metrics
+from tokensweep.measure.table import read_table, rows
+from tokensweep.measure.validity import judge
+from tokensweep.results.point import PointResult
+from tokensweep.run.evidence import RECORD, Record, Window
+from tokensweep.run.plan import Point, Server
+from tokensweep.spec.agentx import AgentX
+from tokensweep.workloads.agentx import aggregate, guards, record
+
+if TYPE_CHECKING:
+    from tokensweep.cache.store import Store
+    from tokensweep.run.capture import Capture
+
+
+# `prepare` and `capture` import their own modules: `derive` has half a second, and needs none of them.
+def prepare(point: Point, server: Server, store: "Store", salt: str) -> dict[str, str]:
+    """Each attempt draws a salt of its own, as the reference client does."""
+    from tokensweep.workloads.agentx import stages
+
+    return stages.prepare(point, server, store)
+
+
+def capture(capture: "Capture") -> Window:
+    from tokensweep.workloads.agentx import stages
+
+    return stages.capture(capture)
+
+
+def derive(point: Point, server: Server, evidence: Path) -> PointResult:
+    # Not validated again: local traces need not be there any more.
+    spec = AgentX.model_construct(**point.spec)
+    replay = read_json(evidence / record.FILE, record.Replay)
+    table, listed = read_table(evidence), list(rows(evidence))
+    result = judge(measure(table, server.gpus), *guards.findings(table, listed, replay, spec))
+    if unlisted := replay.unlisted_overflows:
+        result.errors["context_overflow"] = unlisted
+        result.requests.sent, result.requests.failed = (
+            len(table) + unlisted,
+            int(table.failed.sum()) + unlisted,
+        )
+    seen = observe(evidence, result.window) if result.window else Observed({}, {})
+    result.server_metrics = server_metrics(seen)
+    simulated = (evidence / RECORD).exists() and read_json(evidence / RECORD, Record).provenance.simulated
+    result.leaderboard_reasons = guards.leaderboard_reasons(
+        spec, replay, valid=not result.reasons, simulated=simulated
+    )
+    result.leaderboard_comparable = not result.leaderboard_reasons
+    result.details["agentx"] = {
+        "client": spec.chosen_client,
+        "corpus": msgspec.to_builtins(replay.corpus),
+        "submission": msgspec.to_builtins(replay.submission),
+        "window_coverage_share": guards.coverage(table, replay, spec.duration),
+        "request_accounting": aggregate.request_accounting(listed),
+        "request_metrics": aggregate.request_metrics(table, replay, server.total_gpus),
+        "server_metrics": {"cache": aggregate.cache_hit_rates(seen)},
+    }
+    return result

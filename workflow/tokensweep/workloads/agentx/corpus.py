@@ -9,22 +9,10 @@ from tokensweep.errors import InputError
 from tokensweep.spec.agentx import AgentX
 from tokensweep.spec.fields import locate
 from tokensweep.workloads.agentx.index import FORMAT, Entry, build_index
+from tokensweep.workloads.agentx.record import Counts
 
 # The card tells the reference client's loader how to read the traces.
 _HUB_FILES = ("traces.jsonl", "README.md")
-
-
-class Counts(Struct, kw_only=True):
-    name: str
-    revision: str | None
-    traces: int
-    # Left out for their length, and then beyond `max_traces`.
-    dropped: int
-    played: int
-    dropped_over_tokens: int | None
-    streams: int
-    requests: int
-    peak_tokens: int
 
 
 class Source(Struct, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 from tokensweep.process.supervised import Supervised
 from tokensweep.run.capture import Target
 from tokensweep.spec.agentx import LEADERBOARD_CORPORA, AgentX
-from tokensweep.workloads.agentx.corpus import Counts
+from tokensweep.workloads.agentx.record import OVERFLOW_PHRASES, Counts
 
 LOCK = Path(__file__).with_name("agentx-harness.txt")
 SHORTEST_WINDOW_S = 900
@@ -22,6 +22,7 @@ _SETTINGS = {
     "AIPERF_SERVICE_PROFILE_CONFIGURE_TIMEOUT": str(RENDER_TIMEOUT_S),
     # A server that is busy with other prompts can leave a long one unread for minutes.
     "AIPERF_HTTP_TCP_USER_TIMEOUT": "900000",
+    "AIPERF_AGENTX_CONTEXT_OVERFLOW_SUBSTRINGS": json.dumps(OVERFLOW_PHRASES),
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",

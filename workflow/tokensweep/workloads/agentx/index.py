@@ -44,7 +44,7 @@ def block_keys(ids: Ids, scope: str) -> NDArray[np.uint32]:
     mixed = ids.view(np.uint64) + np.uint64(digest(scope))
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (mixed >> np.uint64(32)).astype("<u4")
+    return np.asarray(mixed >> np.uint64(32), "<u4")
 
 
 def build_index(source: Path, spec: AgentX, folder: Path) -> None:

@@ -52,7 +52,7 @@ class Renderer:
         self._blocks = blocks
 
     def render(self, stream: Stream, number: int, block_size: int, marker: str) -> Rendered:
-        """`marker` opens the first message of the user, so that nothing after it was cached by another play."""
+        """`marker` opens the user's first message, so that no other play has cached what follows."""
         listed = messages(stream, number)
         whole, rest = divmod(stream.turns[number].tail_tokens, block_size)
         tail = block_keys(np.arange(whole + bool(rest)), f"{stream.name}:{number}")

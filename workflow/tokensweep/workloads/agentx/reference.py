@@ -14,9 +14,10 @@ from tokensweep.run.capture import Capture, Target
 from tokensweep.run.plan import Server
 from tokensweep.spec.agentx import LEADERBOARD_CORPORA, AgentX
 from tokensweep.workloads.agentx import harness
-from tokensweep.workloads.agentx.corpus import Counts, Source
-from tokensweep.workloads.agentx.export import FOLDER, RECORDS, SUMMARY
+from tokensweep.workloads.agentx.corpus import Source
+from tokensweep.workloads.agentx.export import RECORDS, SUMMARY, convert
 from tokensweep.workloads.agentx.index import Index
+from tokensweep.workloads.agentx.record import Counts, Replay
 from tokensweep.workloads.agentx.traces import read_traces
 
 _BLOCK_SIZE = 64
@@ -29,8 +30,8 @@ def prepare(
 ) -> dict[str, str]:
     if index.mooncake or any(trace.block_size != _BLOCK_SIZE for trace in index.traces):
         raise InputError(
-            f"{counts.name}: the reference client plays only AgentX traces with a `block_size` of {_BLOCK_SIZE}. "
-            "Use `client: native`."
+            f"{counts.name}: the reference client plays only AgentX traces with a `block_size` of "
+            f"{_BLOCK_SIZE}. Use `client: native`."
         )
     tokenizer = store.tokenizer(server.model)
     traces = source.path.parent
@@ -54,6 +55,7 @@ def prepare(
         "tokenizer": str(tokenizer),
         "traces": str(traces),
         "rendered": str(rendered),
+        "dropped_over_tokens": str(counts.dropped_over_tokens or 0),
     }
 
 
@@ -87,17 +89,21 @@ def _render(
         done[0].parent.rename(folder / done[0].parent.name)
 
 
-def run(capture: Capture, spec: AgentX, lanes: int, counts: Counts) -> int:
-    """Leaves its export in the capture's folder, and returns its exit code."""
+def run(capture: Capture, spec: AgentX, lanes: int, replay: Replay) -> None:
+    """Its own export stays in the evidence, beside the request table."""
     assets = {name: Path(path) for name, path in capture.assets.items()}
-    home, output, log = capture.scratch.absolute(), capture.folder.absolute() / FOLDER, capture.folder / _LOG
+    home, output, log = (
+        capture.scratch.absolute(),
+        capture.folder.absolute() / "harness",
+        capture.folder / _LOG,
+    )
     harness.lay_out(home, spec, assets["tokenizer"], assets["traces"])
     # Linked one level down, so that its locks and anything that it rebuilds stay out of the shared cache.
     (home / "rendered").mkdir()
     for entry in assets["rendered"].iterdir():
         (home / "rendered" / entry.name).symlink_to(entry)
     argv = [
-        *harness.arguments(spec, capture.target, lanes, assets["traces"], counts),
+        *harness.arguments(spec, capture.target, lanes, assets["traces"], replay.corpus),
         f"--output-artifact-dir={output}",
     ]
     started = time.monotonic()
@@ -109,4 +115,4 @@ def run(capture: Capture, spec: AgentX, lanes: int, counts: Counts) -> int:
     if not (output / SUMMARY).exists() or not (output / RECORDS).exists():
         message = f"agentx-harness exited with {code} and no result; see {_LOG}:\n{harness.complaint(log)}"
         raise Fault("client_failed", message)
-    return code
+    convert(output, capture.folder, capture.target, code, replay)

@@ -9,10 +9,8 @@ from typing import NamedTuple
 
 from tokensweep.spec.agentx import AgentX
 from tokensweep.workloads.agentx.play import Cursor, Play, start_point
+from tokensweep.workloads.agentx.record import SILENCE_CAP_S
 from tokensweep.workloads.agentx.tree import Stream, Tree
-
-# The longest that the whole client stays silent.
-SILENCE_CAP_S = 10.0
 
 
 class Phase(enum.Enum):
@@ -58,7 +56,7 @@ class Schedule:
         ]
         self._quota = [spec.warmup] * lanes
         self._quota_left = spec.warmup * lanes
-        # Timers run on a clock that is `_skipped` ahead of the caller's. One that has moved leaves a stale entry.
+        # On a clock that is `_skipped` ahead of the caller's. A timer that has moved leaves a stale entry.
         self._timers: list[tuple[float, int, Cursor]] = []
         self._skipped = 0.0
         self._silent_since = now
@@ -147,7 +145,7 @@ class Schedule:
         return sends
 
     def _skip_idle_time(self, now: float) -> bool:
-        """Brings the next timer of an idle play, or of the silent client, forward to now; the others keep pace."""
+        """Advances the timers of an idle play, or of the silent client, until the first is due."""
         play, since = next(iter(self._idle_since.items()), (None, math.inf))
         if play and now >= since + self._spec.idle_cap:
             timers = {cursor: cursor.due for cursor in play.cursors if cursor.due is not None}

@@ -46,7 +46,10 @@ def build_tree(located: Located, first_block: int, *, shared_system: bool) -> Bu
     _order(streams)
     main = conversations[0]
     _count_hits(conversations, streams, main.calls[0].ids[: main.system_blocks if shared_system else 0])
-    everyone = [trace.requests, *(entry.requests for entry in trace.subagents)]
+    everyone: list[Sequence[Request | Subagent]] = [
+        trace.requests,
+        *(entry.requests for entry in trace.subagents),
+    ]
     requests = (request for listed in everyone for request in listed if isinstance(request, Request))
     peak = max(request.prompt_tokens + max(request.reply_tokens, 1) for request in requests)
     return Built(Tree(trace.block_size, streams), np.concatenate(blocks), peak)
@@ -71,7 +74,7 @@ def _calls(entries: Sequence[Request | Subagent], place: str) -> list[Call]:
 def _agent(
     agent: Trace | Subagent, calls: list[Call], block_size: int
 ) -> Iterator[tuple[str, list[Call], int]]:
-    """Each chain's kind, calls and system blocks. An extra chain has those only if it starts as the main one."""
+    """Each chain's kind, calls and system blocks. An extra one has those if it starts as the main one."""
     main, others = split(calls)
     system = -(-(agent.tool_tokens + agent.system_tokens) // block_size)
     yield "", main, system

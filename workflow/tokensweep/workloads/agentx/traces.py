@@ -167,7 +167,7 @@ def _check(located: Located) -> None:
 def _is_relative(trace: Trace) -> bool | None:
     """From where each sub-agent's first request lies; None if that does not tell.
 
-    One answer serves a whole trace: request by request, a long and early sub-agent would read as half of each.
+    One answer serves the trace: request by request, a long, early sub-agent would read as half of each.
     """
     starts = [(entry.t, min(r.t for r in entry.requests)) for entry in trace.subagents if entry.requests]
     if any(first < spawned - min(1, spawned / 2) for spawned, first in starts):
