@@ -102,7 +102,7 @@ class Made:
             url="http://127.0.0.1:@port@",
             gpus={"aggregated": 8},
             description={"engine": "vllm", "image": image, "speculation": "none", "aggregated.workers": 1}
-            | {"aggregated.gpus": 8}
+            | {"aggregated.gpus": 8, "aggregated.tp": 8, "aggregated.ep": 1}
             | {f"aggregated.args.{name}": value for name, value in flags.items()},
         )
         source = Source(version="0.1.0", digest="0" * 16, revision="abc123", modified=modified)

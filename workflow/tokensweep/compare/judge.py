@@ -4,21 +4,19 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tokensweep.compare import noise
 from tokensweep.compare.changes import figure_change, score_change
 from tokensweep.compare.metrics import METRICS, PER_GPU, WHOLE, Metric
 from tokensweep.compare.overlay import estimates
-from tokensweep.compare.pairing import IMPORTED, Match, differences, matches, obstacles
+from tokensweep.compare.pairing import Match, differences, matches, obstacles
 from tokensweep.compare.wording import headline, regression_line
-from tokensweep.files import fingerprint
 from tokensweep.results.comparison import Comparison, Pair, Verdict
+from tokensweep.spec.verdict import Margins
+from tokensweep.summarize.identity import IMPORTED
 from tokensweep.summarize.row import Row, by_point, grouped
 from tokensweep.summarize.wording import counted, some
-
-if TYPE_CHECKING:
-    from tokensweep.spec.verdict import Margins
 
 
 class Comparable(NamedTuple):
@@ -37,11 +35,7 @@ class Test(NamedTuple):
     new: noise.Sample
 
 
-def stamp(rows: Sequence[Row]) -> str:
-    return fingerprint([(row.folder, row.status, row.measured_at, row.output_tokens_per_s) for row in rows])
-
-
-def judge(baseline: list[Row], run: list[Row], margins: "Margins", history: Sequence[Row] = ()) -> Comparison:
+def judge(baseline: list[Row], run: list[Row], margins: Margins, history: Sequence[Row] = ()) -> Comparison:
     ours = {row.boot for row in run if row.boot}
     usable = (row for row in history if row.valid and row.boot and row.boot not in ours)
     earlier = by_point(sorted(usable, key=lambda row: row.measured_at or ""))
@@ -73,8 +67,6 @@ def judge(baseline: list[Row], run: list[Row], margins: "Margins", history: Sequ
         verdict=verdict,
         headline=headline(verdict, pairs),
         regressions=[regression_line(pair) for pair in pairs if pair.verdict == "regression"],
-        stamp=stamp(run),
-        settings=margins.model_dump(),
         tests=count,
         notes=list(_notes(points, margins)),
         points=pairs,
@@ -118,9 +110,9 @@ def _pair(match: Match, old: list[Row], new: list[Row]) -> Pair:
     return pair
 
 
-def _tests(point: Comparable, margins: "Margins") -> Iterator[Test]:
+def _tests(point: Comparable, margins: Margins) -> Iterator[Test]:
     rows = point.old + point.new
-    unused = WHOLE if all(row.output_tokens_per_s_per_gpu for row in rows) else PER_GPU
+    unused = WHOLE if all(row.total_tokens_per_s_per_gpu for row in rows) else PER_GPU
     thin = {column for row in rows for column in row.thin}
     for metric in METRICS:
         too_few = metric.margin == "tail_latency" and metric.column in thin
@@ -130,7 +122,7 @@ def _tests(point: Comparable, margins: "Margins") -> Iterator[Test]:
             yield Test(point, metric, old, noise.sample(point.new, metric.column))
 
 
-def _judge_curve(tests: list[Test], margins: "Margins", count: int) -> None:
+def _judge_curve(tests: list[Test], margins: Margins, count: int) -> None:
     metric = tests[0].metric
     scatters, source = [noise.among_repeats(test.old, test.new) for test in tests], "repeats"
     boots = [boot for test in tests for boot in (*test.old.boots, *test.new.boots)]
@@ -167,7 +159,7 @@ def _verdict(pairs: list[Pair]) -> Verdict:
     return "pass" if judged and found <= {"pass", "new"} else "inconclusive"
 
 
-def _notes(points: list[Comparable], margins: "Margins") -> Iterator[str]:
+def _notes(points: list[Comparable], margins: Margins) -> Iterator[str]:
     sources = Counter(source for p in points for source in {change.noise for change in p.pair.changes})
     if sources["default"]:
         yield (

@@ -15,7 +15,7 @@ class Metric(NamedTuple):
         return -1 if self.margin == "throughput" else 1
 
 
-PER_GPU = Metric("output_tokens_per_s_per_gpu", "Output tok/s/GPU", "throughput")
+PER_GPU = Metric("total_tokens_per_s_per_gpu", "Total tok/s/GPU", "throughput")
 # In place of the one above, where a side does not know its GPUs.
 WHOLE = Metric("output_tokens_per_s", "Output tok/s", "throughput")
 METRICS = (

@@ -10,8 +10,7 @@ from tokensweep.summarize.wording import mean_of
 
 DRAWN = (
     *(metric.column for metric in METRICS),
-    "total_tokens_per_s",
-    "total_tokens_per_s_per_gpu",
+    "output_tokens_per_s_per_gpu",
     "tokens_per_s_per_user_p50",
     "e2el_p90_ms",
     "e2el_p99_ms",

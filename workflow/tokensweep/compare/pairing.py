@@ -1,13 +1,13 @@
 """Which point of the baseline belongs to which point of the run, and whether the two may be compared."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tokensweep.results.comparison import Difference
+from tokensweep.summarize.identity import AGENTIC, IMPORTED
 from tokensweep.summarize.row import Key, Row, by_point, grouped
 from tokensweep.summarize.wording import some
 
-IMPORTED = "imported"
 # Between two clients, mean lengths may differ by this share and still be one workload. Ten lengths drawn from
 # InferenceX's range have a standard error of 2%; its range against exact lengths is 10%.
 _LENGTH_TOLERANCE = 0.07
@@ -21,19 +21,36 @@ class Match(NamedTuple):
     rivals: list[str] = []
 
 
+def similar(old: Sequence[float], new: Sequence[float]) -> bool:
+    return all(abs(now - was) <= _LENGTH_TOLERANCE * was for was, now in zip(old, new, strict=True))
+
+
+def _lengths(row: Row) -> tuple[float, float] | None:
+    """A request's mean tokens in and out. An aggregate has no counts, but its latencies imply them."""
+    if row.completed_requests and row.input_tokens and row.output_tokens:
+        return row.input_tokens / row.completed_requests, row.output_tokens / row.completed_requests
+    if row.e2el_mean_ms and row.ttft_mean_ms and row.tpot_mean_ms and row.output_tokens_per_s:
+        written = (row.e2el_mean_ms - row.ttft_mean_ms) / row.tpot_mean_ms + 1
+        return written * (row.input_tokens_per_s or 0) / row.output_tokens_per_s, written
+    return None
+
+
 def _same_identity(old: Row, new: Row) -> bool:
     shared = old.identity.keys() & new.identity.keys()
-    return IMPORTED in (old.kind, new.kind) and all(old.identity[n] == new.identity[n] for n in shared)
+    if IMPORTED not in (old.kind, new.kind) or any(old.identity[n] != new.identity[n] for n in shared):
+        return False
+    was, now = _lengths(old), _lengths(new)
+    return bool(shared & {"isl", "scenario_type"} or (was and now and similar(was, now)))
 
 
 def _shelf(row: Row) -> tuple[object, ...]:
-    return row.key.load, *(row.identity.get(name) for name in ("model", "isl", "osl"))
+    return row.concurrency, row.rate_per_s, row.identity.get("model"), row.identity.get("scenario_type")
 
 
 def matches(baseline: list[Row], run: list[Row]) -> list[Match]:
     """By name. An imported result without a namesake pairs by all the row identity that both sides know."""
     old, new = by_point(baseline), by_point(run)
-    spare = [rows[0] for key, rows in old.items() if key not in new and "isl" in rows[0].identity]
+    spare = [rows[0] for key, rows in old.items() if key not in new and rows[0].identity]
     shelves = grouped(spare, _shelf)
     fitting = {
         key: [row.key for row in shelves.get(_shelf(rows[0]), []) if _same_identity(row, rows[0])]
@@ -65,25 +82,37 @@ def _told(found: list[Difference]) -> str:
     return some([f"{d.name} was {d.baseline or 'unset'} and is {d.new or 'unset'}" for d in found], 5)
 
 
+def _foreign_obstacles(old: Row, new: Row) -> dict[str, str]:
+    """An imported result does not record its workload's settings, so what it shows of them has to do."""
+    own = next((row for row in (old, new) if row.kind != IMPORTED), None)
+    if old.identity.get("scenario_type") == AGENTIC:
+        if own and not own.leaderboard_comparable:
+            return {"method_differs": "The replay departs from the leaderboard's rules: see its point.json."}
+        return {}
+    if own and "forced_acceptance" in own.basis:
+        return {"forced_acceptance_differs": "One side forces its acceptance; the other is imported."}
+    if own and own.settings.get("shared_prefix", "0") != "0":
+        return {"workload_differs": "The workload differs: one side's prompts share a prefix."}
+    was, now = _lengths(old), _lengths(new)
+    if was and now and (own or (old.output_tokens and new.output_tokens)) and not similar(was, now):
+        told = f"requests were {was[0]:.0f} tokens in and {was[1]:.0f} out, and are {now[0]:.0f} and {now[1]:.0f}"
+        return {"workload_differs": f"The workload differs: {told}. InferenceX uses `range_ratio: 0.8`."}
+    return {}
+
+
 def obstacles(old: Row, new: Row) -> dict[str, str]:
     """Why two valid rows cannot be compared: a sentence for each reason code."""
     found = {}
     if old.simulated != new.simulated:
         found["simulated"] = "One side is simulated and the other is not."
-    imported = IMPORTED in (old.kind, new.kind)
+    if IMPORTED in (old.kind, new.kind):
+        return found | _foreign_obstacles(old, new)
     for changed in differences(old.basis, new.basis):
-        if changed.name == "workload" and not imported:
+        if changed.name == "workload":
             told = _told(differences(old.settings, new.settings)) or "its data or tokenizer changed"
             found["workload_differs"] = f"The workload differs: {told}."
-        elif changed.name == "forced_acceptance" or not imported:
-            found[f"{changed.name}_differs"] = f"{_told([changed])}."
-    if imported:
-        for name in ("input_tokens", "output_tokens"):
-            was, now = ((getattr(row, name) or 0) / (row.completed_requests or 1) for row in (old, new))
-            if was and now and abs(now / was - 1) > _LENGTH_TOLERANCE:
-                found["workload_differs"] = (
-                    f"The workload differs: {name} a request were {was:.0f} and are {now:.0f}."
-                )
+        else:
+            found[f"{changed.name}_differs"] = f"The basis differs: {_told([changed])}."
     if old.scores.keys() != new.scores.keys():
         found["scores_differ"] = "The two sides were not scored by the same metrics and filters."
     return found

@@ -1,29 +1,33 @@
 """The `compare` rule."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from tokensweep.compare.sides import baseline_rows, current, history_rows, located
-from tokensweep.files import write_json
+from tokensweep.compare.judge import judge
+from tokensweep.compare.sides import baseline_rows, history_rows, located
+from tokensweep.files import fingerprint, write_json
 from tokensweep.results.comparison import Comparison
 from tokensweep.run.layout import Run
+from tokensweep.spec.verdict import Margins
 from tokensweep.summarize.row import Row
-
-if TYPE_CHECKING:
-    from tokensweep.spec.verdict import Margins
+from tokensweep.summarize.table import read_rows
 
 
 def check_baseline(path: Path) -> None:
     baseline_rows(path)
 
 
-def against(baseline: Path, new: list[Row], margins: "Margins") -> Comparison:
-    from tokensweep.compare.judge import judge
+def stamp(rows: list[Row]) -> str:
+    return fingerprint([(row.folder, row.status, row.measured_at, row.output_tokens_per_s) for row in rows])
 
-    comparison = judge(baseline_rows(baseline), new, margins, history_rows(margins.history))
-    comparison.baseline = str(located(baseline).absolute())
+
+def against(baseline: Path | None, new: list[Row], margins: Margins) -> Comparison:
+    comparison = Comparison()
+    if baseline:
+        comparison = judge(baseline_rows(baseline), new, margins, history_rows(margins.history))
+        comparison.baseline, comparison.stamp = str(located(baseline).absolute()), stamp(new)
+    comparison.settings = margins.model_dump()
     return comparison
 
 
-def compare(run: Run, baseline: Path | None, margins: "Margins") -> None:
-    write_json(run.comparison, against(baseline, current(run), margins) if baseline else Comparison())
+def compare(run: Run, baseline: Path | None, margins: Margins) -> None:
+    write_json(run.comparison, against(baseline, read_rows(run.summary_csv) if baseline else [], margins))

@@ -10,7 +10,9 @@ from tokensweep.summarize.wording import (
     SIMULATED,
     THIN,
     Table,
+    has_thin,
     one_line,
+    remarks,
     result_tables,
     some,
     tally,
@@ -77,9 +79,10 @@ def _paragraphs(contents: Contents, comparison: Comparison, most: int) -> Iterat
     folded = comparison.verdict != "no-baseline"
     yield "<details><summary>Results</summary>" if folded else "### Results"
     yield from (_table(table, most) for table in tables)
-    if any(cell.endswith("*") for table in tables for line in table.lines[:most] for cell in line):
+    if any(map(has_thin, tables)):
         yield f"\\{THIN}"
     yield "</details>" * folded
+    yield "\n".join(f"- {_text(remark)}" for remark in remarks(contents.rows)[:most])
     for name, text in list(contents.searches().items())[:most]:
         cut = "\n... The rest is in report.html." * (len(text) > 200 * most)
         yield from (f"### Search: {_text(name)}", _block(text[: 200 * most] + cut))

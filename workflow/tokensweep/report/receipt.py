@@ -14,7 +14,8 @@ from tokensweep.report.contents import Contents
 from tokensweep.run.evidence import RECORD, Record
 from tokensweep.run.jobs import Job
 from tokensweep.run.layout import Run
-from tokensweep.run.plan import Source
+from tokensweep.run.plan import Plan, Source
+from tokensweep.source import code_digest
 from tokensweep.summarize.row import grouped
 
 
@@ -23,6 +24,8 @@ class Receipt(Stored, kw_only=True):
     not_for_publication: dict[str, str]
     purpose: str
     source: Source
+    # The digest of the code that turned evidence into figures.
+    derived_with: str
     site: str
     recipes: dict[str, dict[str, Any]]
     hardware: list[str]
@@ -81,7 +84,9 @@ def _seal(run: Run, unit: str, files: list[str], earlier: Seal | None) -> Seal:
             digests |= _digests(run, [f"{unit}/{RECORD}"])
     # A point that was deleted and measured again has the same folder, and both of its times are new.
     if earlier and (not any(times) or any(a == b for a, b in zip(times, earlier.times, strict=True))):
-        return earlier
+        # Slurm may add a log to a job that has ended. Nothing is ever added to an attempt.
+        late = [name for name in files if name not in earlier.digests and unit.startswith(run.jobs.name)]
+        return Seal(earlier.times, earlier.digests | _digests(run, late))
     return Seal(times, digests or _digests(run, files))
 
 
@@ -89,7 +94,7 @@ def _digests(run: Run, files: Iterable[str]) -> dict[str, str]:
     return {name: sha256(run.folder / name) for name in files if (run.folder / name).is_file()}
 
 
-def _evidence(run: Run) -> dict[str, str]:
+def seal_evidence(run: Run) -> dict[str, str]:
     # Kept apart from the receipt, which Snakemake deletes before it writes the next.
     path, earlier = run.state / "seals.json", Seals()
     with contextlib.suppress(FileNotFoundError):
@@ -105,16 +110,21 @@ def _values(mappings: Iterable[dict[str, str]]) -> dict[str, list[str]]:
     return {name: [item[1] for item in group] for name, group in grouped(items, lambda item: item[0]).items()}
 
 
-def receipt_of(contents: Contents) -> Receipt:
-    run, plan = contents.run, contents.plan
+def derived_digests(run: Run, plan: Plan) -> dict[str, str]:
+    paths = [run.plan_file, run.summary_csv, run.comparison, run.summary_md, run.report]
+    paths += [path for point in plan.points for path in (run.result_file(point), run.power_file(point))]
+    return _digests(run, (str(path.relative_to(run.folder)) for path in paths))
+
+
+def receipt_of(contents: Contents, evidence: dict[str, str], derived: dict[str, str]) -> Receipt:
+    plan = contents.plan
     seen = [result.outcome.provenance for result in contents.results if result.outcome.provenance]
-    derived = [run.plan_file, run.summary_csv, run.comparison, run.summary_md, run.report]
-    derived += [path for point in plan.points for path in (run.result_file(point), run.power_file(point))]
     return Receipt(
         publishable=not contents.objections,
         not_for_publication=contents.objections,
         purpose=plan.purpose,
         source=plan.source,
+        derived_with=code_digest(),
         site=plan.site_name,
         recipes=plan.recipes,
         hardware=sorted({name for provenance in seen for name in provenance.hardware}),
@@ -122,6 +132,6 @@ def receipt_of(contents: Contents) -> Receipt:
         versions=_values(provenance.versions for provenance in seen),
         pins=_values(provenance.pins for provenance in seen),
         points={row.folder: row.status for row in contents.rows},
-        evidence=_evidence(run),
-        derived=_digests(run, (str(path.relative_to(run.folder)) for path in derived)),
+        evidence=evidence,
+        derived=derived,
     )

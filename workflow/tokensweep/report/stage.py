@@ -4,7 +4,7 @@ from tokensweep.files import read_json, write_json, write_text
 from tokensweep.report.contents import Contents, contents_of
 from tokensweep.report.markdown import markdown
 from tokensweep.report.page import page
-from tokensweep.report.receipt import receipt_of
+from tokensweep.report.receipt import derived_digests, receipt_of, seal_evidence
 from tokensweep.results.comparison import Comparison
 from tokensweep.run.layout import Run
 
@@ -14,7 +14,12 @@ def write_pages(contents: Contents, comparison: Comparison, into: Run) -> None:
     write_text(into.report, page(contents, comparison))
 
 
+def write_receipt(contents: Contents) -> None:
+    run = contents.run
+    write_json(run.receipt, receipt_of(contents, seal_evidence(run), derived_digests(run, contents.plan)))
+
+
 def report(run: Run) -> None:
     contents = contents_of(run)
     write_pages(contents, read_json(run.comparison, Comparison), run)
-    write_json(run.receipt, receipt_of(contents))
+    write_receipt(contents)

@@ -37,7 +37,7 @@ class Key(NamedTuple):
         if self.tokens_per_rank is not None:
             return f"t{self.tokens_per_rank}"
         if self.rate_per_s is not None:
-            return f"rate{self.rate_per_s:g}"
+            return f"c{self.concurrency}-" * bool(self.concurrency) + f"rate{self.rate_per_s:g}"
         return "" if self.concurrency is None else f"c{self.concurrency}"
 
     @property

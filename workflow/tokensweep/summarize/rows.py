@@ -14,7 +14,7 @@ from tokensweep.results.power import PowerResult
 from tokensweep.run.evidence import Provenance
 from tokensweep.run.plan import Plan, Server
 from tokensweep.summarize.answers import Answers
-from tokensweep.summarize.identity import identity_of
+from tokensweep.summarize.identity import IMPORTED, identity_of
 from tokensweep.summarize.results import Result
 from tokensweep.summarize.row import Row, grouped
 
@@ -85,6 +85,9 @@ def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | No
     site = plan.site_of(server)
     hardware = ", ".join(sorted(set(seen.hardware))) or site.get("gpu")
     basis = {"kind": point.kind, "method": point.method, "forced_acceptance": server.forced_acceptance}
+    if isinstance(outcome, PointResult):
+        # The recipe may name a branch of the corpus, which moves.
+        basis["corpus"] = outcome.details.get("agentx", {}).get("corpus", {}).get("revision")
     row = Row(
         recipe=point.recipe,
         variant=point.variant,
@@ -130,7 +133,7 @@ def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | No
         yield from (replace(row, **_rung(rung)) for rung in outcome.ladder)
     elif isinstance(outcome, PointResult):
         usd_per_hour = (site.get("gpu_hour_usd") or 0) * server.total_gpus
-        yield replace(row, **_serving(outcome), **_energy(power), **_cost(outcome, usd_per_hour))
+        yield replace(row, **_serving(outcome), **_energy(outcome, power), **_cost(outcome, usd_per_hour))
 
 
 def _error_share(spread: Distribution, name: str) -> float | None:
@@ -174,7 +177,12 @@ def _serving(result: PointResult) -> dict[str, Any]:
     }
 
 
-def _energy(power: PowerResult | None) -> dict[str, Any]:
+def _energy(result: PointResult, power: PowerResult | None) -> dict[str, Any]:
+    if foreign := result.details.get(IMPORTED, {}).get("energy"):
+        return {name: foreign.get(name) for name in _ENERGY} | {
+            "power_status": IMPORTED,
+            "power_reason": None,
+        }
     return {name: getattr(power, name) for name in _ENERGY} if power and power.valid else {}
 
 

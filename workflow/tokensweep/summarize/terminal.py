@@ -3,43 +3,63 @@
 import contextlib
 import textwrap
 from collections.abc import Iterator
+from itertools import zip_longest
 
 from tokensweep.files import read_json
 from tokensweep.results.comparison import Conclusion
 from tokensweep.run.layout import Run
 from tokensweep.summarize.row import Row
 from tokensweep.summarize.table import read_rows
-from tokensweep.summarize.wording import SIMULATED, Table, one_line, result_tables, some, tally, troubles
+from tokensweep.summarize.wording import (
+    SIMULATED,
+    THIN,
+    Table,
+    has_thin,
+    one_line,
+    remarks,
+    result_tables,
+    some,
+    tally,
+    troubles,
+)
 
 WIDTH = 100
+_NARROWEST = 12
 _MOST_LINES = 40
 _MOST_CAUSES = 10
 
 
 def wrapped(text: str, indent: str = "") -> str:
     """Paths stay whole, so that they can be copied."""
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.TextWrapper(WIDTH, indent, indent, **options).fill(one_line(text))  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(WIDTH, indent, indent, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(one_line(text))
 
 
 def aligned(table: Table, rest: str) -> Iterator[str]:
-    """`rest` says where the lines that do not fit are."""
+    """`rest` says where the lines are that are not shown."""
     lines = [[one_line(cell) for cell in line] for line in (table.header, *table.lines[:_MOST_LINES])]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    widths[0] = min(widths[0], max(16, WIDTH - sum(widths[1:]) - 2 * len(widths[1:])))
-    for name, *others in lines:
-        # Names that are cut short could look alike, so a long one gets a line of its own.
-        if len(name) > widths[0]:
-            yield name
-        cells = enumerate(zip([name if len(name) <= widths[0] else "", *others], widths, strict=True))
-        yield "  ".join(c.ljust(w) if place < table.words else c.rjust(w) for place, (c, w) in cells).rstrip()
+    while sum(widths) + 2 * (len(widths) - 1) > WIDTH and (widest := max(widths[: table.words])) > _NARROWEST:
+        widths[widths.index(widest)] -= 1
+    heading = None
+    for line in lines:
+        # Names that were cut short could look alike, so a long one's curve gets a line of its own.
+        if len(line[0]) > widths[0] and "/" in line[0] and ", " not in line[0]:
+            curve, _, load = line[0].rpartition("/")
+            yield from [f"{curve}/"] * (curve != heading)
+            heading, line[0] = curve, f"  {load}"
+        for cells in zip_longest(*map(textwrap.wrap, line, widths), fillvalue=""):
+            padded = (f"{c:{'<' if n < table.words else '>'}{widths[n]}}" for n, c in enumerate(cells))
+            yield "  ".join(padded).rstrip()
     if len(table.lines) > _MOST_LINES:
         yield f"... and {len(table.lines) - _MOST_LINES:,} more in {rest}"
 
 
 def summary_lines(rows: list[Row]) -> Iterator[str]:
     for table in result_tables(rows, wide=False):
-        yield from (*aligned(table, "summary.csv"), "")
+        yield from aligned(table, "summary.csv")
+        yield from [THIN, ""] if has_thin(table) else [""]
+    yield from map(wrapped, remarks(rows)[:_MOST_CAUSES])
     causes = troubles(rows)
     for cause in causes[:_MOST_CAUSES]:
         yield wrapped(f"{cause.status} ({cause.reason}): {some(cause.points)}")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -73,6 +73,29 @@ def troubles(rows: Iterable[Row]) -> list[Trouble]:
         Trouble(*cause, [row.label + ("" if row.use == "measurement" else f" ({row.use})") for row in group])
         for cause, group in groups.items()
     ]
+
+
+def remarks(rows: Iterable[Row]) -> list[str]:
+    """What qualifies a result that is valid."""
+
+    def about(row: Row) -> Iterator[str]:
+        if row.message:
+            yield row.message
+        if row.failed_requests:
+            yield "Some requests failed, and the figures are of the others."
+        if row.power_status == "invalid" or row.power_warning:
+            yield f"Power is {row.power_status} ({row.power_warning or row.power_reason})."
+        if row.leaderboard_comparable is False:
+            yield "Not comparable with the leaderboard; point.json says why."
+
+    found = grouped(
+        ((text, row.label) for row in rows if row.valid for text in about(row)), lambda item: item[0]
+    )
+    return [f"{some([label for _, label in items])}: {text}" for text, items in found.items()]
+
+
+def has_thin(table: Table) -> bool:
+    return any(cell.endswith("*") for line in table.lines for cell in line)
 
 
 def _status(repeats: list[Row]) -> str:

@@ -1,0 +1,58 @@
+"""`tokensweep compare`. It writes into neither run."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import msgspec
+
+from tokensweep.compare.gate import causes
+from tokensweep.compare.sides import current, located, recorded
+from tokensweep.compare.stage import against
+from tokensweep.compare.wording import sections
+from tokensweep.errors import InputError
+from tokensweep.results.comparison import Comparison
+from tokensweep.run.layout import Run
+from tokensweep.spec.validation import validate
+from tokensweep.spec.verdict import Margins
+from tokensweep.summarize.terminal import aligned, wrapped
+from tokensweep.sweep.settings import load_settings
+
+_SHARES = ("throughput", "latency", "tail_latency", "energy", "accuracy", "boot_noise")
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("base", type=Path, metavar="BASE", help="a run's name or folder, or its summary.csv")
+    parser.add_argument("new", type=Path, metavar="NEW", help="the same, for the run that is judged")
+    parser.add_argument("--json", action="store_true", help="print what comparison.json would hold")
+    parser.add_argument("--strict", action="store_true", help="exit 1 on every verdict but `pass`")
+    margins = parser.add_argument_group("margins", "These override `compare:` in config/config.yaml.")
+    for name in _SHARES:
+        described = str(Margins.model_fields[name].description).partition(" Null")[0]
+        margins.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="SHARE", help=described)
+    margins.add_argument("--history", action="append", metavar="GLOB", help="earlier runs, for that noise")
+
+
+def _print(comparison: Comparison) -> None:
+    for heading, table in sections(comparison, everything=False):
+        print(heading, *aligned(table, "--json"), "", sep="\n")
+    for note in comparison.notes:
+        print(wrapped(note))
+    print(wrapped(f"Verdict: {comparison.verdict}. {comparison.headline}"))
+
+
+def run(arguments: Namespace) -> int:
+    given = {name: value for name in (*_SHARES, "history") if (value := getattr(arguments, name)) is not None}
+    margins = validate(Margins, load_settings({}).compare.model_dump() | given, "tokensweep compare")
+    new = Run(located(arguments.new))
+    rows = current(new) if new.plan_file.is_file() else recorded(new.folder)
+    comparison = against(arguments.base, rows, margins)
+    failures = causes(rows, comparison, strict=arguments.strict)
+    if arguments.json:
+        print(msgspec.json.format(msgspec.json.encode(comparison), indent=1).decode())
+    else:
+        _print(comparison)
+        for cause in causes(rows, Comparison(), strict=False)[:10]:
+            print(wrapped(f"failed: {cause}"))
+    if ambiguous := [pair for pair in comparison.points if "ambiguous" in pair.reasons]:
+        raise InputError(f"{ambiguous[0].point}: {ambiguous[0].message}")
+    return 1 if failures else 0
