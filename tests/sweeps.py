@@ -91,7 +91,7 @@ class Sweep:
     def run(self, *options, expect=0, **config):
         """Returns all that was printed."""
         code = self.start(*options, **config).wait(400)
-        assert code == expect, self.log.read_text()[-6000:]
+        assert code == expect, self.log.read_text()[-3500:]
         return self.log.read_text()
 
     def command(self, *arguments, expect=0):

@@ -119,7 +119,7 @@ def start_held(sweep):
     (sweep.folder / "hold").touch()
     running = sweep.start()
     wait_for(lambda: list(sweep.results.glob("small/w/c2/raw/*.partial")) or running.poll() is not None)
-    assert running.poll() is None, sweep.log.read_text()
+    assert running.poll() is None, sweep.log.read_text()[-3000:]
     return running
 
 

@@ -44,7 +44,8 @@ class Agenda:
         )
         # Fixed in name, so that a change of plan does not by itself make every point's rules run.
         self.resolved = run.state / "resolved"
-        self.current = run.state / f"resolved-{fingerprint(msgspec.json.encode(plan).decode())}"
+        declared = msgspec.json.encode(msgspec.structs.replace(plan, source=None)).decode()
+        self.current = run.state / f"resolved-{fingerprint(declared)}.{fingerprint(plan.source)}"
 
     def outputs(self) -> list[Path]:
         frozen = [Job(self.run, booking.name).frozen_file for booking in self.bookings]
@@ -54,7 +55,7 @@ class Agenda:
 def resolve(settings: Settings, expected: list[Path]) -> None:
     agenda = Agenda(settings)
     run, plan = agenda.run, agenda.plan
-    if agenda.outputs() != expected:
+    if [path.with_suffix("") for path in agenda.outputs()] != [path.with_suffix("") for path in expected]:
         raise Fault(
             "plan_changed", "The recipes or results changed while the sweep was starting. Run it again."
         )
@@ -71,5 +72,5 @@ def resolve(settings: Settings, expected: list[Path]) -> None:
             slurm_conf=os.environ.get("SLURM_CONF"),
         )
         write_json(Job(run, booking.name).frozen_file, order)
-    agenda.resolved.touch()
-    agenda.current.touch()
+    for marker in expected[:2]:
+        marker.touch()
