@@ -46,6 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if "messages" not in request:  # `serve` asks for a plain completion to see that the server is ready.
+            request["messages"] = [{"role": "user", "content": ""}]
         self.server.first_s = self.server.first_s or time.time()
         self.server.requests.append(request)
         self.server.headers = self.headers

@@ -16,6 +16,7 @@ from tokensweep.evals.answers import counts
 
 pytestmark = pytest.mark.slow
 
+MIXED = '{"a": 1, "b": 4}\n{"a": 2, "b": 1.5}'
 SUMS = {
     split: [{"question": f"What is {n} + 1000?", "answer": f"Add.\n#### {n + 1000:,}"} for n in numbers]
     for split, numbers in {"train": range(100, 106), "test": range(4)}.items()
@@ -138,6 +139,20 @@ def test_an_own_task_runs_as_it_was_prepared_and_grades_the_order_that_it_asked(
     assert (result.score, result.questions, run.peer.requests[0]["max_tokens"]) == (1, 12, 77)
 
 
+def test_a_spreadsheets_answers_stay_as_they_are_written(exam, tmp_path):
+    answers = ["4", "007", "1.50", "NA"]
+    task = write_task(tmp_path, **{"sums.yaml": "task: t\ninclude: shared/base.yaml"})
+    (tmp_path / "shared/base.yaml").write_text(
+        BASE.replace("json", "me/sums").replace('"{{place}}"', "answer")
+    )
+    rows = "".join(f"{n},x,{answer}\r\n" for n, answer in enumerate(answers))
+    (tmp_path / "data/test.csv").write_text(f"a,choices,answer\r\n{rows},,\r\n", encoding="utf-8-sig")
+    result = exam(task=task, data=str(tmp_path / "data")).attempt(
+        lambda r: says(answers[int(prompt_of(r)[0])])
+    )
+    assert (result.score, result.questions) == (1, 4)
+
+
 def test_a_group_pools_its_members(exam, tmp_path):
     first = "include: sums.yaml\ntask: first\ndataset_kwargs: {data_files: {test: first.jsonl}}\n"
     files = {"all.yaml": "group: all\ntask: [sums, first]\n", "first.yaml": first, "first.jsonl": '{"a": 50}'}
@@ -155,8 +170,10 @@ def test_a_group_pools_its_members(exam, tmp_path):
         ({"shared/base.yaml": BASE + "output_type: multiple_choice"}, "Use a generative text task"),
         ({"data/sums.jsonl": DATA + "{half"}, "JSON parse error"),
         ({"choices.py": MODULE.replace("random.sample", "random.SystemRandom().sample")}, "Seed its random"),
+        ({"shared/base.yaml": BASE.replace('"{{place}}"', "plaice")}, "no field `plaice`, only: a, choices"),
+        ({"shared/base.yaml": BASE.replace('"{{place}}"', "b"), "data/sums.jsonl": MIXED}, "target 4.0"),
     ],
-    ids=["field", "type", "data", "unseeded"],
+    ids=["field", "type", "data", "unseeded", "target", "mixed numbers"],
 )
 def test_a_broken_task_is_refused_before_any_boot(exam, tmp_path, changed, message):
     with pytest.raises(InputError, match=message):

@@ -13,12 +13,12 @@ from tokensweep.errors import Fault, InputError
 from tokensweep.evals.answers import FAILED, Answer, describe
 from tokensweep.evals.paper import PAPER, Paper
 from tokensweep.evals.recorder import Recorder
-from tokensweep.files import read_json
+from tokensweep.files import content_id, read_json
 from tokensweep.process.supervised import Supervised
 from tokensweep.run.capture import Capture
 from tokensweep.run.evidence import Window
 
-DRIVERS = Path(__file__).parent / "drivers"
+_DRIVERS = Path(__file__).parent / "drivers"
 LOCKS = Path(__file__).parent / "locks"
 REPLY_TOKENS = 12288
 # Past this share of questions with a failed request, the capture is incomplete, and a rerun asks them again.
@@ -26,6 +26,11 @@ REPLY_TOKENS = 12288
 MAX_FAILED_SHARE = 0.02
 _REHEARSAL_S = 3600
 _INHERITED = ("PATH", "LD_LIBRARY_PATH", "NLTK_DATA")
+
+
+def code_id(lock: Path) -> list[str]:
+    """Of all that a rehearsal runs."""
+    return [content_id(file) for file in (lock, *sorted(_DRIVERS.glob("*.py")))]
 
 
 def login_node(store: Store) -> Store:
@@ -41,7 +46,7 @@ def _start(python: Path, driver: str, job: dict[str, Any], scratch: Path, log: P
     env |= dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TQDM_DISABLE", "OMP_NUM_THREADS"), "1")
     # Tasks that iterate over a set must ask the same questions each time.
     env |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
-    argv = [python, "-B", "-P", "-s", DRIVERS / "confined.py", DRIVERS / driver, scratch / "job.json"]
+    argv = [python, "-B", "-P", "-s", _DRIVERS / "confined.py", _DRIVERS / driver, scratch / "job.json"]
     return Supervised(list(map(str, argv)), log, env=env, cwd=scratch, grace_s=2)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokensweep.cache.store import Store
 from tokensweep.errors import InputError
-from tokensweep.evals.harness import DRIVERS, LOCKS, REPLY_TOKENS, examine, login_node, rehearse
+from tokensweep.evals.harness import LOCKS, REPLY_TOKENS, code_id, examine, login_node, rehearse
 from tokensweep.evals.paper import PAPER, Paper
 from tokensweep.evals.scoring import derive
 from tokensweep.files import content_id, read_json
@@ -37,7 +37,7 @@ def _paper(spec: dict[str, Any], store: Store, subject: str) -> Path:
     from tokensweep.spec.task_file import task_file, task_files  # PyYAML, which `derive` does not need.
 
     python = login_node(store).environment(_LOCK)
-    code = [content_id(_LOCK), content_id(DRIVERS / _DRIVER)]
+    code = code_id(_LOCK)
     try:
         files = task_files(file, spec["data"]) if (file := task_file(spec["task"])) else None
     except ValueError as error:

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from tokensweep.cache.store import Store
-from tokensweep.evals.harness import DRIVERS, LOCKS, REPLY_TOKENS, examine, login_node, rehearse
+from tokensweep.evals.harness import LOCKS, REPLY_TOKENS, code_id, examine, login_node, rehearse
 from tokensweep.evals.scoring import derive
-from tokensweep.files import content_id
 from tokensweep.run.capture import Capture
 from tokensweep.run.evidence import Window
 from tokensweep.run.plan import Point, Server
@@ -24,9 +23,7 @@ def prepare(point: Point, server: Server, store: Store, salt: str) -> dict[str, 
         rehearse(login_node(store).environment(_LOCK), _DRIVER, job | {"out": str(folder)}, subject)
 
     python = store.environment(_LOCK)
-    entry = store.entry(
-        "evals", "tool-eval-bench", [content_id(_LOCK), content_id(DRIVERS / _DRIVER), job], build
-    )
+    entry = store.entry("evals", "tool-eval-bench", [code_id(_LOCK), job], build)
     return {"python": str(python), "paper": str(entry)}
 
 

@@ -5,9 +5,10 @@ A driver refuses bad input with `sys.exit(message)`.
 """
 
 import json
-import runpy
 import sys
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,8 +24,11 @@ def main(driver: str, job_file: str) -> None:
                 raise PermissionError(f"an eval runs offline, and cannot reach {address[0]}")
 
     sys.addaudithook(confine)
+    # Not through `sys.path`: the parent folder has modules with the harnesses' own names.
+    sys.modules["drivers"] = ModuleType("drivers")
+    sys.modules["drivers"].__path__ = [str(Path(driver).parent)]
     try:
-        runpy.run_path(driver)["main"](job)
+        import_module(f"drivers.{Path(driver).stem}").main(job)
     except SystemExit as refusal:
         Path(job_file).with_name("refusal").write_text(str(refusal.code))
         raise

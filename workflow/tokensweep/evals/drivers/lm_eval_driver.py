@@ -6,18 +6,16 @@ was kept, against the recorder, and `repeat` does so against the stand-in. `inde
 
 import difflib
 import functools
-import hashlib
-import inspect
 import json
 import math
 import numbers
 import os
 import random
-import shutil
+import re
 import sys
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
@@ -36,13 +34,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 from lm_eval.tasks._yaml_loader import load_yaml
 
+from .digests import digest
+from .lm_eval_data import Needs, loader
+
 _HARNESS_TASKS = Path(lm_eval.__file__).parent / "tasks"
-_FILE_FORMATS = ("json", "csv", "parquet", "arrow", "text")
-_load_dataset = datasets.load_dataset
-
-
-class _Needs(BaseException):
-    """Something that `prepare` must fetch first. No task's `except Exception` may swallow it."""
 
 
 class _Model(LocalChatCompletion):  # type: ignore[misc]
@@ -82,54 +77,6 @@ class _Model(LocalChatCompletion):  # type: ignore[misc]
         return self.parse_generations({"choices": [choice]})[0] or ""
 
 
-def _digest(value: Any) -> str:
-    def stable(item: Any) -> Any:
-        if inspect.isroutine(item) or inspect.isclass(item):
-            source = getattr(getattr(item, "__code__", None), "co_filename", "")
-            return [item.__qualname__, Path(source).read_text() if Path(source).is_file() else None]
-        return vars(item) if hasattr(item, "__dict__") else str(item)
-
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=stable).encode()).hexdigest()[:16]
-
-
-def _fetch(job: dict[str, Any], names: set[str], path: str, name: str | None, options: dict[str, Any]) -> Any:
-    revision = options.pop("revision", None)
-    if path in _FILE_FORMATS or (Path(path).is_dir() and not job["data"]):
-        return _load_dataset(path, name, **options)
-    if not job["data"]:
-        if path not in job["snapshots"]:
-            raise _Needs({"repo": path, "revision": revision})
-        return _load_dataset(job["snapshots"][path], name, **options)
-    if name and Path(job["data"], name).is_dir():
-        return _load_dataset(str(Path(job["data"], name)), **options)
-    if name in datasets.get_dataset_config_names(job["data"]):
-        return _load_dataset(job["data"], name, **options)
-    names.add(f"{path} {name}")
-    if len(names) > 1:
-        sys.exit(f"the tasks use several data sets. Give `data` a folder for each, such as `{name}`.")
-    return _load_dataset(job["data"], **options)
-
-
-def _loader(job: dict[str, Any], kept: Path) -> Callable[..., Any]:
-    names: set[str] = set()
-
-    def load_dataset(path: str, name: str | None = None, **options: Any) -> Any:
-        folder = kept / "data" / _digest([path, name, options])
-        if job["action"] == "rehearse" and not folder.exists():
-            # Reading files draws random numbers, which would shuffle GPQA's choices otherwise than in `ask`.
-            state = random.getstate()
-            _fetch(job, names, path, name, options).save_to_disk(folder)
-            random.setstate(state)
-        # `datasets` caches each `map` beside its data, and tasks count on that: GPQA would otherwise shuffle
-        # its choices again between asking and grading. Links keep that cache in the scratch folder.
-        linked = Path.home() / folder.name
-        if not linked.exists():
-            shutil.copytree(folder, linked, copy_function=os.symlink)
-        return datasets.load_from_disk(linked, keep_in_memory=False)
-
-    return load_dataset
-
-
 def _tasks(job: dict[str, Any], kept: Path) -> dict[str, Any]:
     manager, name = TaskManager(include_defaults=False), job["task"]
     own: dict[str, Any] = {}
@@ -141,7 +88,7 @@ def _tasks(job: dict[str, Any], kept: Path) -> dict[str, Any]:
     if not job["files"] or own[name].kind is Kind.GROUP:
         if not (kept / "index.json").exists():
             if not job["index"]:
-                raise _Needs({})
+                raise Needs({})
             (kept / "index.json").write_bytes(Path(job["index"], "index.json").read_bytes())
         for key, (kind, path, tags) in json.loads((kept / "index.json").read_text()).items():
             manager.task_index[key] = Entry(key, Kind[kind], path and _HARNESS_TASKS / path, tags=set(tags))
@@ -168,6 +115,22 @@ def _check(config: dict[str, Any]) -> None:
         sys.exit(f"{config['task']} would run the model's code on the node, unconfined. Use another task.")
 
 
+def _check_fields(task: Any) -> None:
+    """Slips in a user's task or data that the harness would turn into a score of 0."""
+    for key in ["doc_to_text"] if task.config.process_results else ["doc_to_text", "doc_to_target"]:
+        if isinstance(name := task.config[key], str) and name.isidentifier() and name not in task.features:
+            sys.exit(f"{key}: the data has no field `{name}`, only: {', '.join(task.features)}. Correct one.")
+    template = str(task.config.doc_to_text)
+    shown = [] if "{%" in template else [template, *re.findall(r"{{ *(\w+) *}}", template)]
+    matched = "exact_match" in task.aggregation() and not task.config.process_results
+    for doc in task.eval_docs:
+        if absent := [name for name in shown if doc.get(name, "") is None]:
+            sys.exit(f"`{absent[0]}` is missing from {str(doc)[:200]}. Add it, or remove the row.")
+        target = task.doc_to_target(doc)
+        if matched and (target in (None, "") or (isinstance(target, float) and target.is_integer())):
+            sys.exit(f"no reply would match the target {target!r} of {str(doc)[:200]}. Write it as text.")
+
+
 def _number(value: Any) -> float | None:
     is_number = isinstance(value, numbers.Real | np.bool_)
     return float(value) if is_number and math.isfinite(value) else None
@@ -181,7 +144,7 @@ def _rows(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 "part": name,
                 "question": f"{name}/{sample['doc_id']}",
                 "filter": sample["filter"],
-                "digest": _digest([sample["prompt_hash"], sample["target_hash"]]),
+                "digest": digest([sample["prompt_hash"], sample["target_hash"]]),
                 "marks": {metric: _number(sample[metric]) for metric in sample["metrics"]},
             } | {key: sample[key] for key in ("doc", "target", "resps", "filtered_resps")}
 
@@ -212,8 +175,8 @@ def _paper(tasks: dict[str, Any], results: dict[str, Any]) -> dict[str, Any]:
         "partial": size < sum(len(task.eval_docs) for task in tasks.values()),
         "basis": {
             "harness": f"lm-eval {version('lm-eval')}",
-            "task": _digest(definitions),
-            "data": _digest(data),
+            "task": digest(definitions),
+            "data": digest(data),
             "questions": str(size),
         },
     }
@@ -226,13 +189,15 @@ def _evaluate(job: dict[str, Any], kept: Path) -> tuple[dict[str, Any], dict[str
 
     TaskConfig.__post_init__ = checked
     datasets.disable_progress_bars()
-    datasets.load_dataset = _loader(job, kept)
+    datasets.load_dataset = loader(job, kept)
     # The harness compiles a template for each use: most of its time before the first request.
     utils.env.from_string = functools.cache(utils.env.from_string)
     tasks = _tasks(job, kept)
     # Not through `simple_evaluate`, which ignores it for a task that says 0.
     for task in tasks.values() if job["num_fewshot"] is not None else []:
         task.set_config("num_fewshot", job["num_fewshot"])
+    for task in tasks.values() if job["action"] == "rehearse" and (job["files"] or job["data"]) else []:
+        _check_fields(task)
     return tasks, simple_evaluate(
         model=_Model(job),
         tasks=list(tasks.values()),
@@ -251,15 +216,16 @@ def _rehearse(job: dict[str, Any], out: Path) -> None:
         (out / "task.json").write_text(
             json.dumps({key: job[key] for key in ("task", "files", "limit", "num_fewshot")})
         )
-    except _Needs as needs:
+    except Needs as needs:
         (out / "needs.json").write_text(json.dumps(needs.args[0]))
     except Exception as error:  # Whatever a task file or its data can make the harness raise.
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
-        problem = f"{type(cause or error).__name__}: {' '.join(str(cause or error).split())[:500]}"
-        remedy = (
-            "Check the task, and that its data is UTF-8 and has the splits and fields that the task names"
+        problem = (
+            " ".join(str(cause or error).split())[:500] or "is a data file empty, or `doc_to_text` absent?"
         )
-        sys.exit(f"the task does not run ({problem}). {remedy}.")
+        found = f" The data has the fields {job['fields']}." if "fields" in job else ""
+        remedy = "Check the task, and that its data is UTF-8 with the splits and fields that it names"
+        sys.exit(f"the task does not run ({type(cause or error).__name__}: {problem}).{found} {remedy}.")
 
 
 def _write_marks(results: dict[str, Any], out: Path) -> None:

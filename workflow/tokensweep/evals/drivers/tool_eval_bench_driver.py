@@ -1,7 +1,6 @@
 """Drives tool-eval-bench through its Python API. Its command would scan ports and read `.env` files."""
 
 import asyncio
-import hashlib
 import json
 import sys
 from importlib.metadata import version
@@ -11,6 +10,8 @@ from typing import Any
 from tool_eval_bench.api import run_benchmark
 from tool_eval_bench.evals import scenarios as catalogue
 from tool_eval_bench.runner.orchestrator import score_results
+
+from .digests import digest
 
 _PART, _FILTER, _METRIC = "tool-eval-bench", "none", "points"
 _KNOWN = {scenario.id: scenario for scenario in catalogue.ALL_SCENARIOS_WITH_HARDMODE}
@@ -24,17 +25,13 @@ _SETS = {
 _NEVER_S = 10**7
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 def _rehearse(job: dict[str, Any]) -> None:
     wanted = job["scenarios"]
     ids = {s.id for s in _SETS[wanted]} if isinstance(wanted, str) else {name.upper() for name in wanted}
     if unknown := sorted(ids - _KNOWN.keys()):
         sys.exit(f"there is no {', '.join(unknown)}. Use ids from {min(_KNOWN)} to {max(_KNOWN)}.")
     chosen = [name for name in _KNOWN if name in ids][: job["limit"]]
-    questions = {name: _digest(_KNOWN[name].user_message) for name in chosen}
+    questions = {name: digest(_KNOWN[name].user_message) for name in chosen}
     paper = {
         "schema_version": 1,
         "parts": {_PART: {"questions": questions, "filters": [_FILTER], "means": [f"{_METRIC},{_FILTER}"]}},
@@ -42,7 +39,7 @@ def _rehearse(job: dict[str, Any]) -> None:
         "basis": {
             "harness": f"tool-eval-bench {version('tool-eval-bench')}",
             "task": f"at most {job['max_turns']} turns",
-            "scenarios": f"{len(chosen)} ({_digest(' '.join(chosen))})",
+            "scenarios": f"{len(chosen)} ({digest(' '.join(chosen))})",
         },
     }
     Path(job["out"], "questions.json").write_text(json.dumps(paper))
@@ -85,7 +82,7 @@ def main(job: dict[str, Any]) -> None:
     with Path(job["out"], "samples.jsonl").open("w") as file:
         for result in results:
             row = {"schema_version": 1, "part": _PART, "question": result.scenario_id, "filter": _FILTER}
-            row |= {"digest": _digest(_KNOWN[result.scenario_id].user_message)}
+            row |= {"digest": digest(_KNOWN[result.scenario_id].user_message)}
             row |= {"marks": {_METRIC: result.points / 2}, "result": result.to_dict()}
             print(
                 json.dumps(row | {"excluded": None if result in graded else result.summary[:300]}), file=file
