@@ -1,7 +1,6 @@
 import itertools
 import json
 import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -9,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from tests.power.rig import HERE, Rig, build_nvml, nvml_uuid, server_of
+from tests.power.rig import HERE, Rig, nvml_uuid, server_of
 from tokensweep.errors import Fault, InputError, KeyProblem
 from tokensweep.spec.power import check_source
 from tokensweep.spec.site import Site
@@ -31,13 +30,6 @@ for listed in json.loads(sys.argv[1]):
 def unrestricted(monkeypatch):
     for name in itertools.chain(*VARIABLES.values()):
         monkeypatch.delenv(name, raising=False)
-
-
-@pytest.fixture(scope="module")
-def nvml(tmp_path_factory):
-    if not shutil.which("gcc"):
-        pytest.skip("gcc builds the stand-in for libnvidia-ml, and is absent")
-    return build_nvml(tmp_path_factory.mktemp("nvml"))
 
 
 def listed(env, *values):
