@@ -1,0 +1,1 @@
+"""Expert-parallel dispatch and combine: shards of cases, their ranks, and their figures."""

@@ -1,0 +1,71 @@
+"""Why a site cannot run a case. A backend's limits are those that its own source asserts."""
+
+from collections.abc import Iterator
+
+from tokensweep.spec.collectives import Case
+from tokensweep.spec.site import Site
+
+_VENDORS = {"deepep": "nvidia", "mori": "amd"}
+_DEEPEP_NODE = 8
+_DEEPEP_SIZES = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
+_DEEPEP_LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
+_DEEPEP_LOW_LATENCY_TOP_K = 11
+
+
+def scale_up_domain(site: Site) -> int:
+    return site.fabric.scale_up_domain or site.gpus_per_node
+
+
+def _of_backend(case: Case, site: Site) -> Iterator[str]:
+    if vendor := _VENDORS.get(case.backend):
+        if case.device == "cpu":
+            yield f"{case.backend} runs only on GPUs."
+        if vendor != site.vendor:
+            yield f"{case.backend} needs {vendor.upper()} GPUs, and the site's are {site.vendor.upper()}."
+    if case.mode == "low-latency" and case.backend == "torch":
+        yield "torch has no low-latency kernels."
+    if case.mode == "low-latency" and case.phase != "decode":
+        yield "Low-latency kernels are for decode only."
+    if case.experts % case.ep_size:
+        yield f"{case.experts} experts do not divide among {case.ep_size} ranks."
+
+
+def _of_deepep(case: Case) -> Iterator[str]:
+    if case.ep_size > _DEEPEP_NODE and case.ep_size % _DEEPEP_NODE:
+        yield f"deepep needs an EP size under {_DEEPEP_NODE}, or a multiple of it."
+    if case.mode == "normal":
+        if case.ep_size not in _DEEPEP_SIZES:
+            yield f"deepep's normal kernels have no configuration for EP{case.ep_size}."
+        if case.ranks_per_node != min(case.ep_size, _DEEPEP_NODE):
+            yield f"deepep's normal kernels need one node, or {_DEEPEP_NODE} ranks on each."
+    elif case.hidden not in _DEEPEP_LOW_LATENCY_HIDDEN:
+        yield f"deepep's low-latency kernels are not built for a hidden size of {case.hidden}."
+    elif case.top_k > _DEEPEP_LOW_LATENCY_TOP_K:
+        yield f"deepep's low-latency kernels take a top_k of up to {_DEEPEP_LOW_LATENCY_TOP_K}."
+
+
+def _of_site(case: Case, site: Site) -> Iterator[str]:
+    if site.fabric.backends is not None and case.ep_size not in site.fabric.backends.get(case.backend, ()):
+        yield f"The site's `fabric.backends` does not list {case.backend} at EP{case.ep_size}."
+    if case.device == "gpu" and case.ranks_per_node > site.gpus_per_node:
+        yield f"`ranks_per_node` is {case.ranks_per_node}, and a node has {site.gpus_per_node} GPUs."
+    if case.ep_size % case.ranks_per_node:
+        yield f"EP{case.ep_size} does not fill nodes of {case.ranks_per_node} ranks evenly."
+    most_nodes = (site.slurm.max_nodes or case.nodes) if site.slurm else 1
+    if case.nodes > most_nodes:
+        yield f"EP{case.ep_size} needs {case.nodes} nodes, and the site allows {most_nodes}."
+    if case.backend != "torch" and not site.fabric.rdma:
+        beyond = case.nodes * site.gpus_per_node > scale_up_domain(site)
+        if beyond or (case.backend, case.mode) == ("deepep", "low-latency"):
+            yield f"{case.backend} needs RDMA for this, and the site's `fabric.rdma` is false."
+    if case.device == "gpu" and not (case.image or case.python):
+        if case.backend != "torch":
+            yield f"{case.backend} is not in the pinned environment. Give an `image` or a `python` with it."
+        if site.vendor == "amd":
+            yield "The pinned torch is not built for ROCm. Give an `image` or a `python` with one that is."
+
+
+def why_unsupported(case: Case, site: Site) -> str | None:
+    """The most basic reason."""
+    own = _of_deepep(case) if case.backend == "deepep" else ()
+    return next(iter([*_of_backend(case, site), *own, *_of_site(case, site)]), None)
