@@ -68,6 +68,7 @@ def resolve(settings: Settings, expected: list[Path]) -> None:
             source=plan.source,
             servers={booking.server.fingerprint: booking.server},
             points=booking.points,
+            purpose=plan.purpose,
             seconds=booking.seconds,
             slurm_conf=os.environ.get("SLURM_CONF"),
         )

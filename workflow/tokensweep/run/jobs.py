@@ -23,6 +23,7 @@ class Order(Stored, kw_only=True):
     source: Source
     servers: dict[str, Server]
     points: list[Point]
+    purpose: str = "measure"
     # The time to book.
     seconds: float = 0
     # Slurm's job step drops SLURM_CONF, which `srun` needs on some clusters.

@@ -46,7 +46,7 @@ def _for_serve(server: Server, seconds: float, slurm: dict[str, Any], avoid: Seq
         "tasks": None if gpus else server.nodes,
         "gres": f"{slurm['gres']}:{gpus}" if gpus else None,
         "cpus_per_task": slurm["cpus_per_gpu"] * max(gpus, 1),
-        "mem_mb": per_gpu_gb * 1024 * max(gpus, 1) if per_gpu_gb else None,
+        "mem_mb": per_gpu_gb * 1024 * max(gpus, 1) if per_gpu_gb else 0,
         "runtime": slurm["minutes"] or math.ceil(seconds / 60),
         "slurm_extra": shlex.join(extra) or None,
     }
