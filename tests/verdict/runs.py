@@ -20,8 +20,6 @@ from tokensweep.source import code_digest
 from tokensweep.spec.verdict import Margins
 from tokensweep.summarize.stage import summarize
 
-START_S = 1_790_000_000
-
 
 def spread(middle, count=1000):
     shares = {"p50": 1, "p75": 1.02, "p90": 1.04, "p95": 1.05, "p99": 1.08, "p99_9": 1.1}
@@ -84,7 +82,9 @@ def ladder(slower_at=None):
         Rung(tokens_per_rank=n, dispatch_us=spread(us), combine_us=spread(us), roundtrip_us=spread(2 * us))
         for n, us in times.items()
     ]
-    return PointResult(ladder=rungs)
+    return PointResult(
+        ladder=rungs, details={"collectives": {"fit": {"dispatch": {"latency_us": 20.0, "gb_per_s": 14.3}}}}
+    )
 
 
 def broken(status, reason, message):
@@ -109,6 +109,7 @@ class Made:
         site = {"gpu": "h100", "gpu_hour_usd": 2.0}
         self.plan = Plan(site_name="test", site=site, source=source, purpose=purpose)
         self.journals = {}
+        self.start_s = 1_790_000_000
 
     def add(self, result, concurrency=None, *, recipe="qwen", name="8k1k", power=None, seen=None, **point):
         """Without a result, the point is planned and never reached."""
@@ -130,7 +131,7 @@ class Made:
 
     def _measure(self, point, result, power, seen):
         job = f"{point.recipe}-{point.repeat}"
-        boot = Span(activity="boot", started_s=START_S, ended_s=START_S + 300)
+        boot = Span(activity="boot", started_s=self.start_s, ended_s=self.start_s + 300)
         journal = self.journals.setdefault(job, Journal(gpus=8, spans=[boot], ended_s=boot.ended_s))
         window = Window(journal.ended_s, journal.ended_s + (getattr(result, "duration_s", None) or 60))
         journal.spans.append(

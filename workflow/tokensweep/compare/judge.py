@@ -60,7 +60,7 @@ def judge(baseline: list[Row], run: list[Row], margins: Margins, history: Sequen
         was, now = ([row.scores[name] for row in rows] for rows in (point.old, point.new))
         point.pair.changes.append(score_change(name, was, now, margins.accuracy or 0, count))
     for point in points:
-        _conclude(point.pair)
+        _conclude(point.pair, is_eval=point.new[0].is_eval)
 
     verdict = _verdict(pairs)
     return Comparison(
@@ -138,7 +138,7 @@ def _judge_curve(tests: list[Test], margins: Margins, count: int) -> None:
         test.point.pair.changes.append(figure_change(metric, test.old, test.new, spread, margin, count))
 
 
-def _conclude(pair: Pair) -> None:
+def _conclude(pair: Pair, *, is_eval: bool) -> None:
     found = {change.verdict for change in pair.changes}
     if "regression" in found:
         pair.verdict = "regression"
@@ -146,6 +146,9 @@ def _conclude(pair: Pair) -> None:
         pair.verdict = "inconclusive"
         unmeasured = any(change.new is None for change in pair.changes)
         pair.reasons.append("figure_lost" if unmeasured else "too_little_evidence")
+    elif not found and not is_eval:
+        pair.verdict, pair.message = "inconclusive", "The baseline has no figure that a margin is set for."
+        pair.reasons.append("nothing_judged")
 
 
 def _verdict(pairs: list[Pair]) -> Verdict:

@@ -95,7 +95,7 @@ def _foreign_obstacles(old: Row, new: Row) -> dict[str, str]:
         return {"workload_differs": "The workload differs: one side's prompts share a prefix."}
     was, now = _lengths(old), _lengths(new)
     if was and now and (own or (old.output_tokens and new.output_tokens)) and not similar(was, now):
-        told = f"requests were {was[0]:.0f} tokens in and {was[1]:.0f} out, and are {now[0]:.0f} and {now[1]:.0f}"
+        told = f"tokens in/out of a request were {was[0]:.0f}/{was[1]:.0f} and are {now[0]:.0f}/{now[1]:.0f}"
         return {"workload_differs": f"The workload differs: {told}. InferenceX uses `range_ratio: 0.8`."}
     return {}
 

@@ -6,35 +6,26 @@ from typing import Any
 from tokensweep.exchange.formats import AGENTIC_PARTS, ENERGY, LATENCIES, PER_GPU, STATISTICS
 from tokensweep.results.point import PointResult
 from tokensweep.results.power import PowerResult
-from tokensweep.summarize.identity import AGENTIC, IMPORTED, completed, gpus_by_role, required
+from tokensweep.summarize.identity import AGENTIC, COUNTS, IMPORTED, completed, gpus_by_role, required
 from tokensweep.summarize.row import Row
 
 _POWER_SCHEMA = 2
 _FLAGS = ("disagg", "is_multinode")
-_COUNTS = ("isl", "osl", "tp", "pp", "ep", "_size", "_num_workers", "_gpu")
 
 
 def head_of(row: Row, given: Mapping[str, str]) -> dict[str, Any]:
     """The row identity in their types; `given` fills gaps. A ValueError says what is lacking or wrong."""
-    known = {"image": row.server.get("image")} | row.labels
     identity = completed(dict(given) | row.identity)
-    image = known["image"] or given.get("image")
+    image = row.labels.get("image") or row.server.get("image") or given.get("image")
     if lacking := [name for name in required(identity) if name not in identity] + ["image"] * (not image):
         raise ValueError(f"lacks {', '.join(lacking)}")
+    if (gpus := sum(gpus_by_role(identity).values())) != row.gpus:
+        raise ValueError(f"has a topology of {gpus} GPUs, and results for {row.gpus or 'no stated number'}")
     head: dict[str, Any] = {"conc": row.concurrency, "image": image}
     for name, text in identity.items():
-        if name.endswith(_COUNTS):
-            if not text.isdecimal():
-                raise ValueError(f"has {name}={text!r}, which must be a whole number")
-            head[name] = int(text)
-        elif name in _FLAGS and text not in ("true", "false"):
-            raise ValueError(f"has {name}={text!r}, which must be true or false")
-        else:
-            head[name] = text == "true" if name in _FLAGS else text
-    if (gpus := sum(gpus_by_role(identity).values())) != row.gpus:
-        raise ValueError(
-            f"has a topology of {gpus} GPUs, and its results are for {row.gpus or 'no stated number'}"
-        )
+        if name in _FLAGS and text not in ("true", "false"):
+            raise ValueError(f"{name} must be true or false, and is {text!r}")
+        head[name] = int(text) if name.endswith(COUNTS) else text == "true" if name in _FLAGS else text
     return head
 
 

@@ -132,9 +132,5 @@ def source_of(path: Path, record: Any, *, alone: bool, aggregate: Mapping[str, A
     # With no limit and no rate, every request is sent at once.
     if not concurrency and not rate and not (concurrency := whole(record, "num_prompts")):
         raise ValueError(f"{'max_concurrency' if raw else 'conc'}: this key is required")
-    try:
-        gpus = gpus_by_role(identity)
-    except ValueError:
-        raise ValueError("`tp`, `pp`, `pcp_size` and the counts of GPUs must be whole numbers") from None
-    result = figures_of(record, described, gpus)
+    result = figures_of(record, described, gpus_by_role(identity))
     return Source(path, record, alone, identity, series, concurrency, rate, described, result)

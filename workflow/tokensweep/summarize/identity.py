@@ -39,6 +39,9 @@ FIELDS = (
     "decode_hw",
 )
 
+# How the fields that are whole numbers end.
+COUNTS = ("isl", "osl", "tp", "pp", "ep", "_size", "_num_workers", "_gpu")
+
 _FRAMEWORKS = {"vllm": "vllm", "sglang": "sglang", "trtllm": "trt", "llamacpp": "llamacpp"}
 _OFFLOADING = re.compile(
     r"kv-transfer|kv-offload|hierarchical-cache|hicache|lmcache|kvbm|host.cache.size", re.I
@@ -72,6 +75,10 @@ def required(identity: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def gpus_by_role(identity: Mapping[str, str]) -> dict[str, int]:
+    """Raises ValueError where a count is none."""
+    for name, text in identity.items():
+        if name.endswith(COUNTS) and not (text.isdecimal() and len(text) < 10):
+            raise ValueError(f"{name} must be a whole number, and is {text!r:.60}")
     prefill, decode = (int(identity.get(f"num_{role}_gpu", 0)) for role in ("prefill", "decode"))
     if prefill and decode:
         return {"prefill": prefill, "decode": decode}

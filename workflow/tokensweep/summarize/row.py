@@ -121,6 +121,16 @@ class Row(Struct, kw_only=True):
     roundtrip_p99_us: float | None = None
     dispatch_gb_per_s: float | None = None
     combine_gb_per_s: float | None = None
+    # Of the whole ladder, and so the same on each rung.
+    dispatch_fit_latency_us: float | None = None
+    dispatch_fit_gb_per_s: float | None = None
+    dispatch_fit_worst_error_share: float | None = None
+    combine_fit_latency_us: float | None = None
+    combine_fit_gb_per_s: float | None = None
+    combine_fit_worst_error_share: float | None = None
+    roundtrip_fit_latency_us: float | None = None
+    roundtrip_fit_gb_per_s: float | None = None
+    roundtrip_fit_worst_error_share: float | None = None
 
     message: str | None = None
     is_eval: bool = False

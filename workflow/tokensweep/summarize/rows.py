@@ -130,7 +130,7 @@ def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | No
     elif isinstance(outcome, EvalResult):
         yield replace(row, **_accuracy(outcome))
     elif isinstance(outcome, PointResult) and outcome.ladder:
-        yield from (replace(row, **_rung(rung)) for rung in outcome.ladder)
+        yield from (replace(row, **_rung(rung), **_fit(outcome)) for rung in outcome.ladder)
     elif isinstance(outcome, PointResult):
         usd_per_hour = (site.get("gpu_hour_usd") or 0) * server.total_gpus
         yield replace(row, **_serving(outcome), **_energy(outcome, power), **_cost(outcome, usd_per_hour))
@@ -198,6 +198,15 @@ def _cost(result: PointResult, usd_per_hour: float) -> dict[str, Any]:
 def _rung(rung: Rung) -> dict[str, Any]:
     return _latencies(rung, ("dispatch", "combine", "roundtrip"), "us") | {
         name: getattr(rung, name) for name in ("tokens_per_rank", "dispatch_gb_per_s", "combine_gb_per_s")
+    }
+
+
+def _fit(result: PointResult) -> dict[str, Any]:
+    fits = result.details.get("collectives", {}).get("fit") or {}
+    return {
+        f"{step}_fit_{name}": (fits.get(step) or {}).get(name)
+        for step in ("dispatch", "combine", "roundtrip")
+        for name in ("latency_us", "gb_per_s", "worst_error_share")
     }
 
 

@@ -41,12 +41,13 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
         writer.writerows(map(_cell, msgspec.structs.astuple(row)) for row in rows)
 
 
-def _parser(kind: Any, decimal_comma: bool) -> Callable[[str], Any]:
+def _parser(name: str, kind: Any, decimal_comma: bool) -> Callable[[str], Any]:
     def number(text: str) -> Any:
         if decimal_comma and "." in text:
             raise ValueError("other numbers in this file have a decimal comma")
         value = float(text.replace(",", ".") if decimal_comma else text)
-        if not math.isfinite(value) or value < 0:
+        # A fitted line may cross below zero.
+        if not math.isfinite(value) or (value < 0 and "_fit_" not in name):
             raise ValueError("expected a number that is finite and not negative")
         return msgspec.convert(value, kind, strict=False)
 
@@ -66,7 +67,8 @@ def _records(path: Path) -> tuple[list[str], list[tuple[int, list[str]]], str]:
     with path.open(newline="", encoding="utf-8-sig") as file:
         for skipped, line in enumerate(islice(file, _TITLE_LINES), 1):
             for separator in ",;\t|":
-                header = [name.strip().lower() for name in next(csv.reader([line], delimiter=separator), [])]
+                names = next(csv.reader([line], delimiter=separator), [])
+                header = ["_".join(name.lower().split()) for name in names]
                 if "recipe" in header and "status" in header:
                     reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
                     found = ((skipped + reader.line_num, [cell.strip() for cell in row]) for row in reader)
@@ -89,7 +91,7 @@ def read_rows(path: Path) -> list[Row]:
     floats = {place for place, name in enumerate(header) if kinds.get(name) == float | None}
     cells = (cell for _, row in records for place, cell in enumerate(row) if place in floats)
     decimal_comma = separator != "," and any("," in cell and not _THOUSANDS.fullmatch(cell) for cell in cells)
-    parsers = {name: _parser(kinds[name], decimal_comma) for name in header if name in kinds}
+    parsers = {name: _parser(name, kinds[name], decimal_comma) for name in header if name in kinds}
     width = max(place for place, name in enumerate(header) if name in kinds) + 1
     rows = []
     lines: dict[object, int] = {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tokensweep.summarize.row import Row, by_point, grouped
 
 SIMULATED = "SIMULATED: figures marked (sim) come from the simulated server, not from a model."
-THIN = "* rests on too few requests to be trusted."
+THIN = "* rests on too few samples to be trusted."
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -129,7 +129,23 @@ def _score(repeats: list[Row]) -> list[str]:
     return [f"{value:.1%}", interval, questions, "-" if least is None else f"{least:.1%} {met}"]
 
 
-def result_tables(rows: Iterable[Row], *, wide: bool) -> list[Table]:
+def _fits(rows: Iterable[Row]) -> Table:
+    """A ladder as a fixed latency plus its bytes over a bandwidth."""
+    table = Table(["Fit", "Step", "Latency us", "GB/s", "Worst error"], [], 2)
+    rungs = (row for row in rows if row.tokens_per_rank is not None)
+    for curve, found in grouped(rungs, lambda row: row.key.curve).items():
+        for step in ("dispatch", "combine", "roundtrip"):
+            latency, rate, error = (
+                mean_of(found, f"{step}_fit_{n}") for n in ("latency_us", "gb_per_s", "worst_error_share")
+            )
+            if latency is not None or rate is not None:
+                table.lines.append(
+                    [curve, step, figure(latency), figure(rate), "-" if error is None else f"{error:.0%}"]
+                )
+    return table
+
+
+def result_tables(rows: Sequence[Row], *, wide: bool) -> list[Table]:
     """Serving points, collectives and evals, each as the mean over its valid repeats."""
     columns = {"Out tok/s": "output_tokens_per_s"}
     if wide:
@@ -151,4 +167,4 @@ def result_tables(rows: Iterable[Row], *, wide: bool) -> list[Table]:
             ladders.lines.append([*start, *(_cell(repeats, column) for column in rungs.values())])
         else:
             serving.lines.append([*start, *(_cell(repeats, c) for c in columns.values()), _energy(repeats)])
-    return [table for table in (serving, ladders, evals) if table.lines]
+    return [table for table in (serving, ladders, _fits(rows), evals) if table.lines]

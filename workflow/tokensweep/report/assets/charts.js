@@ -123,7 +123,7 @@ function againstLoad(curves, column, title, unit, load) {
   if (!has(curves, column)) return;
   const loads = distinct(curves.flatMap((curve) => curve.points.map((point) => point.load)));
   const values = curves.flatMap((curve) => curve.points.map((point) => point.new[column]?.[0])).filter(Boolean);
-  const steep = Math.max(...values) > 50 * Math.min(...values);
+  const steep = unit === "µs" || Math.max(...values) > 50 * Math.min(...values);
   const xaxis = axis(load, { type: "log", ...(loads.length <= 12 ? { tickvals: loads } : {}) });
   draw(byId("charts"), title, lines(curves, null, column), { xaxis, yaxis: axis(unit, steep ? { type: "log" } : {}) });
 }
@@ -179,6 +179,9 @@ function showCurves() {
   for (const name of ["Dispatch", "Combine", "Roundtrip"]) {
     const tail = statistic === "p50" ? "p50" : "p99";
     againstLoad(ladders, `${name.toLowerCase()}_${tail}_us`, `${name} latency, ${tail}`, "µs", "Tokens per rank");
+  }
+  for (const name of ["Dispatch", "Combine"]) {
+    againstLoad(ladders, `${name.toLowerCase()}_gb_per_s`, `${name} bandwidth`, "GB/s per rank", "Tokens per rank");
   }
   showAccuracy(named.filter((curve) => curve.kind === "eval"));
   if (!byId("charts").children.length) byId("absent").textContent = "No valid point to draw.";
