@@ -1,4 +1,4 @@
-# Both harnesses on the CPU, in under a minute.
+# Both harnesses on the CPU: the default recipe's lm-eval task, and three tool scenarios.
 extends: ../cpu/smollm2.yaml
 workloads: null
 evals:

@@ -45,7 +45,7 @@ def _start(python: Path, driver: str, job: dict[str, Any], scratch: Path, log: P
     env |= dict.fromkeys(("HOME", "TMPDIR"), str(scratch))
     env |= dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "TQDM_DISABLE", "OMP_NUM_THREADS"), "1")
     # Tasks that iterate over a set must ask the same questions each time.
-    env |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"}
+    env |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "no_proxy": "*"}
     argv = [python, "-B", "-P", "-s", _DRIVERS / "confined.py", _DRIVERS / driver, scratch / "job.json"]
     return Supervised(list(map(str, argv)), log, env=env, cwd=scratch, grace_s=2)
 
