@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -55,7 +56,7 @@ def configure(parser: ArgumentParser) -> None:
         add(f"--{key.replace('_', '-')}", type=convert, help=purpose)
     add("--verbatim", action="store_const", const=True, help=Fixed.model_fields["verbatim"].description)
     add("--allow-eos", dest="ignore_eos", action="store_const", const=False, help="Let replies end early.")
-    add("--body", metavar="JSON", help="More fields for each request.")
+    add("--extra-body", metavar="JSON", help="More fields for each request.")
     add(
         "--slo",
         action="append",
@@ -68,18 +69,21 @@ def configure(parser: ArgumentParser) -> None:
         metavar="PATH",
         help="Replay these AgentX traces for --duration, with --concurrency lanes.",
     )
+    add("--drop-traces-over", type=int, metavar="N", help="Leave out traces that need a longer context.")
 
 
 def _spec(arguments: Namespace) -> Measurement:
-    keys = (*_KEYS, "verbatim", "ignore_eos", "traces")
+    keys = (*_KEYS, "verbatim", "ignore_eos", "traces", "drop_traces_over")
     given = {key: value for key in keys if (value := getattr(arguments, key)) is not None}
     if arguments.slo:
         given["slo"] = dict(limit.partition("=")[::2] for limit in arguments.slo)
-    if arguments.body:
+    if arguments.extra_body:
         try:
-            given["body"] = msgspec.json.decode(arguments.body, type=dict[str, Any])
+            given["extra_body"] = msgspec.json.decode(arguments.extra_body, type=dict[str, Any])
         except ValueError as error:
-            raise InputError(f"--body: {error}. Give a JSON object, such as '{{\"top_p\": 0.9}}'.") from None
+            raise InputError(
+                f"--extra-body: {error}. Give a JSON object, such as '{{\"top_p\": 0.9}}'."
+            ) from None
     if arguments.traces:
         return validate(AgentX, given | {"kind": "agentx", "client": "native"}, "bench")
     return validate(Fixed, given | {"kind": "fixed"}, "bench")
@@ -205,6 +209,7 @@ def _show(result: PointResult, simulated: bool) -> None:
 def run(arguments: Namespace) -> int:
     spec, target, out = _spec(arguments), _target(arguments), arguments.out
     point = _point(spec, target)
+    shutil.rmtree(out / ".pins", ignore_errors=True)  # Each call is a new run, and resolves anew.
     store = Store(out / ".pins")
     # An earlier call's result must not pass for this one's. It stays beside its evidence.
     (out / "point.json").unlink(missing_ok=True)

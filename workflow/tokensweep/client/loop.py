@@ -96,7 +96,7 @@ class _Loop:
         self.first_seen_s = self.rest_seen_s = self.progress_s = time.time()
 
     def run(self) -> Health:
-        began_s, began_cpu_s, tick_s = time.monotonic(), time.process_time(), 0.0
+        began_s, began_cpu_s, tick_s = time.monotonic(), time.thread_time(), 0.0
         try:
             while (now_s := time.time()) < self.driver.cancel_s:
                 if not self.active and self.driver.next_s() == math.inf:
@@ -118,7 +118,7 @@ class _Loop:
             health = Health(
                 measured=self.measured,
                 wall_s=time.monotonic() - began_s,
-                cpu_s=time.process_time() - began_cpu_s,
+                cpu_s=time.thread_time() - began_cpu_s,
                 longest_stall_s=self.longest_stall_s,
                 clock_step_s=self.clock.step_s,
                 kernel_stamp_share=self.stamped / self.replies if self.replies else None,

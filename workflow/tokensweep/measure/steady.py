@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-BATCHES = 10
+_MOST_BATCHES = 20
 _FEWEST_BATCHES = 5
 
 
@@ -32,7 +32,7 @@ def steady(ends_s: ArrayLike, totals: ArrayLike) -> Steady | None:
     if len(times) < 2 or times[-1] <= times[0] or not tokens[-1] > tokens[0]:
         return None
     rate = float((tokens[-1] - tokens[0]) / (times[-1] - times[0]))
-    batches = min(BATCHES, len(times) - 1)
+    batches = min(_MOST_BATCHES, len(times) - 1)
     if batches < _FEWEST_BATCHES:
         return Steady(rate)
     cuts = np.linspace(0, len(times) - 1, batches + 1).round().astype(int)

@@ -26,7 +26,7 @@ class Engine(Generic[J]):
         self._settings = settings
         self._random = random.Random(f"{settings.seed}/{boot}")
         self._boot_factor = self._factor(settings.boot_noise)
-        self._noise_factor, self._noise_until_s = 1.0, 0.0
+        self._noise_factor, self._noise_left_s = 1.0, 0.0
         self.waiting: deque[J] = deque()
         self.running: list[J] = []
         # When the running step ends, by a clock that ignores the process's own lateness, and when to wake.
@@ -67,11 +67,12 @@ class Engine(Generic[J]):
         if not self.running:
             self.wake_s = self.waiting[0].arrived_s + settings.delay_ms / 1e3 if self.waiting else math.inf
             return
-        if now_s >= self._noise_until_s:
-            self._noise_factor = self._factor(settings.noise)
-            self._noise_until_s = now_s + settings.noise_period_s
         step_ms = settings.step_ms + settings.step_ms_per_request * len(self.running)
         step_ms += settings.prefill_ms_per_1k * prefill / 1e3
+        # Counted in work done, and not by the clock, so that noise leaves the mean speed as it is.
+        if self._noise_left_s <= 0:
+            self._noise_factor, self._noise_left_s = self._factor(settings.noise), settings.noise_period_s
+        self._noise_left_s -= step_ms / 1e3
         step_s = step_ms / 1e3 * self._boot_factor * self._noise_factor
         self._ends_s = began_s + step_s
         # Lost time is made up by shorter steps, and not in one burst.

@@ -85,7 +85,7 @@ class Fixed(Measurement):
         False, description="Send the file's prompts without the marker that keeps repeats out of the cache."
     )
     ignore_eos: bool = Field(True, description="Ask for, and require, replies of the full length.")
-    body: Settings = Field({}, description="More fields for each request, such as `temperature`.")
+    extra_body: Settings = Field({}, description="More fields for each request, such as `temperature`.")
     slo: Slo | None = Field(None, description="The limits within which a request counts towards goodput.")
     seed: Whole = Field(0, description="Of the lengths and the arrival times.")
     timed_streams: Count = Field(64, description="About how many streams at a time have every gap timed.")
@@ -94,7 +94,7 @@ class Fixed(Measurement):
     )
     timeout: Positive | None = Field(None, description="Seconds after which a capture is given up.")
 
-    @field_validator("body")
+    @field_validator("extra_body")
     @classmethod
     def _only_extras(cls, body: dict[str, Any]) -> dict[str, Any]:
         for name in body:
@@ -147,9 +147,10 @@ class Fixed(Measurement):
         return 2 * self.streams(load) if self.warmup is None else self.warmup
 
     def measured_requests(self, load: Load) -> int | None:
-        """None where `duration` decides."""
-        default = math.ceil(60 * load.rate) if load.rate else 10 * self.streams(load)
-        return None if self.duration else self.requests or default
+        """None for a closed loop that sends for a `duration`."""
+        if load.rate:
+            return self.requests or math.ceil((self.duration or 60) * load.rate)
+        return None if self.duration else self.requests or 10 * self.streams(load)
 
     def _time_s(self, load: Load, step_s: float, prefill_tokens_per_s: float) -> float:
         streams, requests = self.streams(load), self.measured_requests(load) or 0
@@ -158,7 +159,7 @@ class Fixed(Measurement):
         rounds = math.ceil(self.warmup_requests(load) / streams)
         rounds += math.ceil(requests / streams) if requests and not load.rate else 1
         paced_s = (requests + self.warmup_requests(load)) / (load.rate or self.max_rate or math.inf)
-        return rounds * round_s + (self.duration or 0) + paced_s
+        return rounds * round_s + max(self.duration or 0, paced_s)
 
     def estimate_s(self, load: Load) -> float:
         return min(20 + self._time_s(load, 0.03, 20_000), self.timeout or math.inf)

@@ -3,19 +3,22 @@
 import math
 import mmap
 import multiprocessing
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count
+
+import numpy as np
+from numpy.random import default_rng
 
 from tokensweep.client.driver import Request
 from tokensweep.client.table import Row
-from tokensweep.measure.steady import BATCHES, steady
+from tokensweep.measure.steady import steady
 from tokensweep.spec.fixed import Fixed
 
 # An open loop connects this long before a request is due, so that a handshake is not part of its TTFT.
 LEAD_S = 0.2
+_BLOCK = 1024
+_FEWEST_ROUNDS = 10
 
 
 class Tickets:
@@ -55,7 +58,7 @@ class PrecisionWatch:
             return False
         self._ends_s.append(end_s)
         self._totals.append(self._tokens)
-        if len(self._ends_s) <= BATCHES or end_s < self._look_s:
+        if len(self._ends_s) <= _FEWEST_ROUNDS or end_s < self._look_s:
             return False
         # Seldom: each look is another chance to stop on an interval that is narrow by luck.
         self._look_s = end_s + (end_s - self._ends_s[0]) / 4
@@ -103,14 +106,17 @@ class ClosedLoop:
             self._tickets.stop()
 
 
-def arrivals(spec: Fixed, rate: float) -> Iterator[float]:
-    """Seconds from the start, the same in every worker."""
-    draw = random.Random(spec.seed).gammavariate
+def arrivals(spec: Fixed, rate: float, total: int | None) -> Iterator[float]:
+    """Seconds from the start, the same in every worker.
+
+    Each block of gaps is scaled to the rate, which a hundred random gaps would miss by a tenth.
+    """
+    random, sent = default_rng(spec.seed), 0
     shape = spec.burstiness if spec.arrival == "bursty" else 1.0
-    offset_s = 0.0
-    for sent in count(1):
-        yield offset_s
-        offset_s = sent / rate if spec.arrival == "constant" else offset_s + draw(shape, 1 / (rate * shape))
+    while size := min(_BLOCK, total - sent) if total else _BLOCK:
+        gaps = np.ones(size) if spec.arrival == "constant" else random.gamma(shape, size=size) + 1e-12
+        yield from ((sent + np.append(0, gaps[:-1].cumsum()) * size / gaps.sum()) / rate).tolist()
+        sent += size
 
 
 class OpenLoop:

@@ -17,7 +17,7 @@ from tokensweep.workloads.tokenizer import Tokenizer, tokenizer_id
 def prepare_prompts(point: Point, server: Server, store: Store) -> dict[str, str]:
     spec = Fixed.model_validate(point.spec)
     source = store.tokenizer(server.model)
-    settings = spec.body.get("chat_template_kwargs") or {}
+    settings = spec.extra_body.get("chat_template_kwargs") or {}
     key = [Fixed.METHOD, tokenizer_id(source), spec.api, settings]
 
     if spec.prompts:

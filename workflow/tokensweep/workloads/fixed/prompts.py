@@ -120,8 +120,9 @@ class Requests:
     def __init__(self, folder: Path, spec: Fixed, salt: str, model: str) -> None:
         self._source: _Source = (_ListedPrompts if spec.prompts else RandomPrompts)(folder, spec, salt)
         fields = {"model": model, "stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-        fields |= ({"ignore_eos": True} if spec.ignore_eos else {}) | spec.body
+        fields |= ({"ignore_eos": True} if spec.ignore_eos else {}) | spec.extra_body
         self._opening = msgspec.json.encode(fields)[:-1]
+        self._id = f"{_draws(salt)[0]:016x}"
 
     def make(
         self, index: int, due_s: float, *, warmup: bool = False, timed_from_due: bool = False
@@ -138,4 +139,5 @@ class Requests:
             timed_from_due=timed_from_due,
             input_tokens=input_tokens,
             warmup=warmup,
+            headers={"X-Request-Id": f"{self._id}-{'warmup' if warmup else 'measured'}-{index}"},
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 from tokensweep.client.connection import Endpoint
@@ -96,7 +96,7 @@ class _Sender:
             # One worker judges by its own streams, whose interval is no tighter than that of all.
             if spec.precision and number == 0 and not warmup:
                 watch = PrecisionWatch(len(first), spec.precision, time.time() + spec.shortest_s(self.load))
-            pace = arrivals(spec, spec.max_rate) if spec.max_rate else None
+            pace = arrivals(spec, spec.max_rate, total) if spec.max_rate else None
             duration_s = None if warmup else spec.duration
             return ClosedLoop(make, tickets, first, duration_s=duration_s, pace=pace, watch=watch)
 
@@ -106,8 +106,8 @@ class _Sender:
         start_s, make = time.time() + LEAD_S, partial(self.requests.make, timed_from_due=True)
 
         def drive(number: int) -> Driver:
-            times = takewhile(lambda at_s: at_s < (self.spec.duration or math.inf), arrivals(self.spec, rate))
-            return OpenLoop(make, islice(enumerate(times), number, total, workers), start_s)
+            schedule = enumerate(arrivals(self.spec, rate, total))
+            return OpenLoop(make, islice(schedule, number, None, workers), start_s)
 
         return self.run("measured", total, workers, drive)
 

@@ -1,0 +1,60 @@
+"""A closed loop against the simulated engine in virtual time: minutes of a point take milliseconds."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from tokensweep.client.driver import Request
+from tokensweep.client.table import Row
+from tokensweep.measure.steady import steady
+from tokensweep.simulate.engine import Engine
+from tokensweep.simulate.settings import Settings
+from tokensweep.workloads.fixed.drivers import ClosedLoop, PrecisionWatch, Tickets
+
+STREAMS, OSL, WINDOW_S, PRECISION = 4, 16, 120, 0.01
+
+
+@dataclass
+class Job:
+    arrived_s: float
+    uncached_tokens: int = 1000
+    done: bool = False
+    tokens: int = 0
+
+
+def point(seed, noise, watch):
+    """The steady state that the point would report, and how long it took."""
+    engine = Engine(Settings(step_ms=20, prefill_ms_per_1k=10, noise=noise, seed=seed), boot=0)
+    request = Request(index=0, path="", body=[], size=0, max_tokens=OSL, due_s=0)
+    tickets = Tickets(STREAMS, None, 1)
+    driver = ClosedLoop(lambda *_: request, tickets, range(STREAMS), duration_s=WINDOW_S, watch=watch)
+    now_s, ends_s, loaded = 1.0, [], 0
+    while True:
+        while driver.next_s() <= now_s:
+            driver.take(now_s)
+            engine.add(Job(now_s))
+            loaded = len(ends_s)
+        engine.begin_step(now_s)
+        if engine.wake_s == math.inf:
+            rounds = ends_s[STREAMS - 1 : loaded : STREAMS]
+            return steady(rounds, [STREAMS * OSL * n for n in range(len(rounds))]), now_s - 1
+        now_s = engine.wake_s
+        for job in engine.running:
+            job.tokens += 1
+            if job.tokens == OSL:
+                job.done = True
+                ends_s.append(now_s)
+                driver.finished(
+                    request, Row(index=0, status="completed", start_s=0, end_s=now_s, output_tokens=OSL)
+                )
+
+
+def precision_trials(count, noise=0.05):
+    """The share of the fixed window that was used, and how often the interval held the truth."""
+    step_s = (20 + 0.02 * STREAMS) / 1e3
+    truth = STREAMS * OSL / (OSL * step_s + STREAMS * 0.01)
+    trials = [
+        point(seed, noise, PrecisionWatch(STREAMS, PRECISION, 1 + WINDOW_S / 10)) for seed in range(count)
+    ]
+    held = [abs(found.tokens_per_s - truth) <= found.margin_share * found.tokens_per_s for found, _ in trials]
+    return fmean(took_s for _, took_s in trials) / WINDOW_S, fmean(held)
