@@ -156,6 +156,12 @@ def test_a_baseline_is_checked_before_anything_is_booked(tmp_path):
         check_baseline(Made(tmp_path / "empty").add(None, 4).freeze().folder)
 
 
+def test_a_baseline_that_went_during_the_sweep_costs_no_output(tmp_path):
+    run = Made(tmp_path / "new").curve().finish(tmp_path / "gone")
+    assert "can no longer be read" in run.summary_md.read_text()
+    assert problems(run, strict=True)
+
+
 def test_the_command_judges_partial_runs_and_writes_into_neither(sides, tmp_path, capsys):
     old, new = (
         str(made.curve(slower={8: slower}).freeze().folder)

@@ -1,5 +1,6 @@
 """Reads the runs that are compared, and writes into none of them."""
 
+import contextlib
 import glob
 from collections.abc import Iterable
 from pathlib import Path
@@ -50,5 +51,8 @@ def baseline_rows(path: Path) -> list[Row]:
 def history_rows(patterns: Iterable[str]) -> list[Row]:
     """A glob may match nothing, or a night that never finished: the comparison says what it learnt from."""
     found = {Path(match) for pattern in patterns for match in glob.glob(pattern)}  # noqa: PTH207 (absolute ones)
-    summaries = sorted(path if path.is_file() else Run(path).summary_csv for path in found)
-    return [row for summary in summaries if summary.is_file() for row in read_rows(summary)]
+    rows = []
+    for path in sorted(found):
+        with contextlib.suppress(OSError, InputError):
+            rows += read_rows(path if path.is_file() else Run(path).summary_csv)
+    return rows

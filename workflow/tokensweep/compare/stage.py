@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tokensweep.compare.judge import judge
 from tokensweep.compare.sides import baseline_rows, history_rows, located
+from tokensweep.errors import InputError
 from tokensweep.files import fingerprint, write_json
 from tokensweep.results.comparison import Comparison
 from tokensweep.run.layout import Run
@@ -30,4 +31,11 @@ def against(baseline: Path | None, new: list[Row], margins: Margins) -> Comparis
 
 
 def compare(run: Run, baseline: Path | None, margins: Margins) -> None:
-    write_json(run.comparison, against(baseline, read_rows(run.summary_csv) if baseline else [], margins))
+    rows = read_rows(run.summary_csv) if baseline else []
+    try:
+        comparison = against(baseline, rows, margins)
+    except InputError as error:
+        # It was sound when the sweep began. Hours of measurements still get their report.
+        headline = f"The baseline can no longer be read. {error}"
+        comparison = Comparison(verdict="incomparable", headline=headline, settings=margins.model_dump())
+    write_json(run.comparison, comparison)

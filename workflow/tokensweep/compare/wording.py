@@ -31,7 +31,7 @@ def _interval(change: Change) -> str:
 def regression_line(pair: Pair) -> str:
     worse = [change for change in pair.changes if change.verdict == "regression"]
     return f"{pair.point}: " + some(
-        [f"{title(c.metric)} {_amount(c, c.change)} ({_interval(c)})" for c in worse]
+        [f"{title(c.metric)} {_amount(c, c.change)} ({_interval(c)})" for c in worse], 2
     )
 
 

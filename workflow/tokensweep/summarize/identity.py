@@ -50,13 +50,19 @@ _OFFLOADING = re.compile(
 _NO_DECODE = {"tp": 0, "ep": 0, "dp_attention": False, "num_workers": 0}
 
 
+def _text(value: Any) -> str:
+    text = "" if value is None else str(value).strip()
+    # A result that went through pandas has 8.0 for 8.
+    return (
+        text.removesuffix(".0")
+        if isinstance(value, float)
+        else {"True": "true", "False": "false"}.get(text, text)
+    )
+
+
 def completed(known: Mapping[str, Any]) -> dict[str, str]:
     """Older results lack the degrees that were always 1 then."""
-    identity = {
-        name: str(value).lower() if isinstance(value, bool) or value in ("True", "False") else str(value)
-        for name in FIELDS
-        if (value := known.get(name)) not in (None, "")
-    }
+    identity = {name: text for name in FIELDS if (text := _text(known.get(name)))}
     if identity.get("is_multinode") == "true":
         identity = {name: value for name, value in identity.items() if name not in WORKER}
     for role in ("", "prefill_", "decode_"):

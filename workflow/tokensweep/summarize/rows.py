@@ -165,8 +165,12 @@ def _latencies(source: PointResult | Rung, names: tuple[str, ...], unit: str) ->
 
 def _serving(result: PointResult) -> dict[str, Any]:
     cells = _latencies(result, ("ttft", "tpot", "itl", "e2el"), "ms")
-    if result.throughput_error_share:
-        cells["error_shares"]["output_tokens_per_s"] = result.throughput_error_share
+    error, times = result.throughput_error_share, result.e2el_ms
+    if error is None and times.std and times.mean and times.count:
+        # Too short for batch means, or imported. In a closed loop, throughput is streams over mean E2EL.
+        error = times.std / times.mean / math.sqrt(times.count)
+    if error:
+        cells["error_shares"]["output_tokens_per_s"] = error
     return cells | {
         **{name: getattr(result, name) for name in _COPIED},
         "tokens_per_s_per_user_p50": result.tokens_per_s_per_user.p50,

@@ -124,8 +124,9 @@ function againstLoad(curves, column, title, unit, load) {
   const loads = distinct(curves.flatMap((curve) => curve.points.map((point) => point.load)));
   const values = curves.flatMap((curve) => curve.points.map((point) => point.new[column]?.[0])).filter(Boolean);
   const steep = unit === "µs" || Math.max(...values) > 50 * Math.min(...values);
-  const xaxis = axis(load, { type: "log", ...(loads.length <= 12 ? { tickvals: loads } : {}) });
-  draw(byId("charts"), title, lines(curves, null, column), { xaxis, yaxis: axis(unit, steep ? { type: "log" } : {}) });
+  const tickvals = loads.sort((a, b) => a - b).reduce((kept, n) => (n < 1.6 * kept.at(-1) ? kept : [...kept, n]), []);
+  const xaxis = axis(load, { type: "log", tickvals });
+  draw(byId("charts"), title, lines(curves, null, column), { xaxis, yaxis: axis(unit, steep ? { type: "log", minorloglabels: "complete" } : {}) });
 }
 
 function showServing(curves, y, frontiers, statistic) {
