@@ -117,20 +117,23 @@ def _cases(recipe: CollectiveRecipe, ranks: dict[str, Any], site: Site, filters:
         [value for value in getattr(recipe, axis) if value in (getattr(filters, axis) or [value])]
         for axis in _AXES
     ]
+    domain = site.fabric.scale_up_domain if recipe.device == "gpu" else None
+    joined_nodes = max((domain or 0) // site.gpus_per_node, 1)
     for values in itertools.product(*kept):
         cell = dict(zip(_AXES.values(), values, strict=True))
         # One machine holds as many CPU ranks as are asked for.
         fit = cell["ep_size"] if recipe.device == "cpu" and not site.slurm else ranks["ranks_per_node"]
+        cell["ranks_per_node"] = min(fit, cell["ep_size"])
+        cell["scale_up_ranks"] = min(cell["ranks_per_node"] * joined_nodes, cell["ep_size"])
         for phase, tokens in recipe.phases.items():
-            spread = {"phase": phase, "tokens": tokens, "ranks_per_node": min(fit, cell["ep_size"])}
-            yield Case.model_validate(shared | cell | spread)
+            yield Case.model_validate(shared | cell | {"phase": phase, "tokens": tokens})
 
 
 def _shard(
     case: Case, pool: str | None, site: Site, identifier: Identifier, unsupported: str | None
 ) -> Server:
     layer = f"moe-h{case.hidden}-e{case.experts}-k{case.top_k}"
-    keys = {"backend", "mode", "device", "ep_size", "ranks_per_node", "image", "python"}
+    keys = {"backend", "mode", "device", "ep_size", "ranks_per_node", "scale_up_ranks", "image", "python"}
     booked = not unsupported
     on_gpus = booked and case.device == "gpu"
     shard = Server(

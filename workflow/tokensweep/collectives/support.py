@@ -12,10 +12,6 @@ _DEEPEP_LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 _DEEPEP_LOW_LATENCY_TOP_K = 11
 
 
-def scale_up_domain(site: Site) -> int:
-    return site.fabric.scale_up_domain or site.gpus_per_node
-
-
 def _of_backend(case: Case, site: Site) -> Iterator[str]:
     if vendor := _VENDORS.get(case.backend):
         if case.device == "cpu":
@@ -55,7 +51,7 @@ def _of_site(case: Case, site: Site) -> Iterator[str]:
     if case.nodes > most_nodes:
         yield f"EP{case.ep_size} needs {case.nodes} nodes, and the site allows {most_nodes}."
     if case.backend != "torch" and not site.fabric.rdma:
-        beyond = case.nodes * site.gpus_per_node > scale_up_domain(site)
+        beyond = case.ep_size > case.scale_up_ranks
         if beyond or (case.backend, case.mode) == ("deepep", "low-latency"):
             yield f"{case.backend} needs RDMA for this, and the site's `fabric.rdma` is false."
     if case.device == "gpu" and not (case.image or case.python):

@@ -14,6 +14,7 @@ Precision = Literal["bf16", "fp8"]
 
 # FP8 tokens carry one scale for each block of this many values.
 BLOCK = 128
+TIMEOUTS = ("start_timeout", "stall_timeout", "timeout")
 _MOST_TOKENS = 65_536
 _MOST_RUNGS = 64
 # For booking time only: a slow start, and a slow fabric.
@@ -101,7 +102,8 @@ class Experiment(Ranks):
     seed: Whole = Field(67, lt=2**32, description="Of the routing and the tokens.")
     iterations: Count = Field(1000, le=20_000, description="Timed calls at each step of a ladder.")
     warmup: Whole = Field(32, le=20_000, description="Untimed calls before them.")
-    stall_timeout: Positive = Field(600, description="Seconds without progress after which a case is hung.")
+    start_timeout: Positive = Field(600, description="Seconds for ranks to start, meet and compile kernels.")
+    stall_timeout: Positive = Field(120, description="Seconds without progress after which a case is hung.")
     timeout: Positive | None = Field(None, description="Seconds for a whole case. Default: from its size.")
 
     @model_validator(mode="after")
@@ -140,7 +142,7 @@ class Case(Experiment, Measurement):
 
     METHOD = 1
     # What is run, and where, belongs to the shard: it is what a comparison is about. Rungs pair one by one.
-    NOT_IDENTITY = frozenset({*Ranks.model_fields, "backend", "mode", "tokens", "stall_timeout", "timeout"})
+    NOT_IDENTITY = frozenset({*Ranks.model_fields, *TIMEOUTS, "backend", "mode", "tokens", "scale_up_ranks"})
 
     kind: Literal["collectives"] = "collectives"
     backend: Backend
@@ -150,6 +152,8 @@ class Case(Experiment, Measurement):
     precision: Precision
     tokens: list[int]
     ranks_per_node: int
+    # Neighbouring ranks that reach each other without the network.
+    scale_up_ranks: int
 
     @property
     def nodes(self) -> int:
@@ -165,4 +169,4 @@ class Case(Experiment, Measurement):
         return _START_S + 4 * (self.warmup + self.iterations) * ladder_s
 
     def deadline_s(self, load: Load) -> float:
-        return self.timeout or self.stall_timeout + 10 * self.estimate_s(load)
+        return self.timeout or self.start_timeout + self.stall_timeout + 10 * self.estimate_s(load)
