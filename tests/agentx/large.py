@@ -27,8 +27,8 @@ def write_large_corpus(path, traces=393):
     with path.open("w") as file:
         for number in range(traces):
             ids_text = []
-            turns = 2000 if number == 0 else draw.randint(20, 230)
-            peak = LONGEST_BLOCKS if number % 40 == 0 else draw.randint(2500, 13_000)
+            turns = 2000 if number == 0 else draw.randint(20, 228)
+            peak = LONGEST_BLOCKS if number % 40 == 0 else draw.randint(3800, 15_300)
             entries = _conversation(draw, 0, turns, peak, 10_000, ids_text)
             for child in range(4 + (number % 3 == 0)):
                 t = draw.choice(entries)["t"] + 0.5

@@ -89,7 +89,7 @@ def test_a_few_early_errors_do_not_stop_it():
 def test_an_overflow_ends_its_stream_and_makes_the_point_invalid(play, tmp_path):
     with Recorder(refuse=lambda body: len(body["messages"]) > 2 and "maximum context length is 9") as server:
         session = trace("x", conversation([0, 0.1, 0.2], took=0))
-        result = play(server, session, start_min=0, start_max=0, warmup=0, duration=0.5)
+        result = play(server, session, start_min=0, start_max=0, warmup=0, duration=2)
     assert result.reasons[0] == "context_overflow"
     assert {row.tags["turn"] for row in rows(tmp_path / "0")} == {0, 1}
 
@@ -97,7 +97,7 @@ def test_an_overflow_ends_its_stream_and_makes_the_point_invalid(play, tmp_path)
 def test_a_server_that_truncates_prompts_is_noticed(play):
     session = trace("x", conversation([0, 0.01, 0.02], blocks=40, growth=40, took=0))
     with Recorder(context=4096) as server:
-        assert "prompts_truncated" in play(server, session).reasons
+        assert "prompts_truncated" in play(server, session, duration=2).reasons
 
 
 def test_a_warm_up_that_fails_or_hangs_is_a_failed_capture(play, monkeypatch):

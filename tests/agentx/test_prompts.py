@@ -21,7 +21,7 @@ def prompts_of(tmp_path, tokenizer):
     def prompts(*sessions, marker="0" * 12, seed=42):
         index = index_of(save(tmp_path / "traces", *sessions), tmp_path)
         build_pool(tokenizer, seed, tmp_path)
-        renderer = Renderer(tmp_path, index.blocks)
+        renderer = Renderer(tmp_path, index.blocks, [64])
         found = {}
         for tree in trees_in(index):
             for stream in tree.streams:

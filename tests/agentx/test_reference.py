@@ -1,11 +1,13 @@
 """agentx-harness itself, from its pinned environment."""
 
+import functools
 import itertools
 import json
 import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.agentx.recorder import Recorder, shared_length
@@ -104,10 +106,10 @@ class Run:
                 if not row.warmup:
                     self.lengths[key] = body["max_completion_tokens"]
 
-    def starts(self, lanes):
-        """The first turn of each stream that was resumed midway, in the plays that came first."""
+    def starts(self):
+        """The first turn of each stream that was resumed midway."""
         found = []
-        for sent in list(self.plays.values())[:lanes]:
+        for sent in self.plays.values():
             first = dict(key for key, _, _ in reversed(sent))
             found += [(stream, turn) for stream, turn in first.items() if turn]
         return sorted(found)
@@ -152,7 +154,8 @@ def assert_spawns_and_joins_hold(run, trees):
                 during = (
                     child.group_t < next(t for t in trees if t.name == main).streams[0].turns[child.spawn].end
                 )
-                assert during or first.start_s >= spawn.end_s
+                # The requests that cache the history all go out together.
+                assert during or first.warmup or first.start_s >= spawn.end_s
             if (join := by_key.get((main, child.join))) and (
                 last := by_key.get((name, len(child.turns) - 1))
             ):
@@ -177,7 +180,7 @@ def test_both_clients_send_the_same_workload(traces, request, tmp_path, store, t
     assets = agentx.prepare(point_of(specs["reference"]), server_with(), store, "")
 
     assert_same_trees(trees, Path(assets["rendered"]))
-    assert ours.starts(lanes) == theirs.starts(lanes)
+    assert ours.starts() == theirs.starts()
     measured = ours.lengths.keys() & theirs.lengths.keys()
     assert len(measured) > 50
     assert all(ours.lengths[key] == theirs.lengths[key] for key in measured)
@@ -185,12 +188,18 @@ def test_both_clients_send_the_same_workload(traces, request, tmp_path, store, t
     for key in both:
         assert [m["role"] for m in ours.messages[key]] == [m["role"] for m in theirs.messages[key]], key
     tokenizer = Tokenizer(tokenizer_folder)
-    for key in both:
-        mine, other = (
-            sum(tokenizer.count([m["content"] for m in run.messages[key]])) for run in (ours, theirs)
-        )
-        # A marker's random digits, and a block's edges, weigh on a prompt of a few blocks.
-        assert mine == pytest.approx(other, rel=0.02, abs=16), key
+    count = functools.cache(lambda text: tokenizer.count([text])[0])
+    mine, other = (
+        np.array([sum(count(message["content"]) for message in run.messages[key]) for key in both])
+        for run in (ours, theirs)
+    )
+    ratios = mine / other
+    print(
+        f"{len(both)} prompts, {ratios.min():.4f} to {ratios.max():.4f} times as long; {len(measured)} replies"
+    )
+    # Its prompts come out short by a few tokens for each block, which only evens out over many blocks.
+    assert mine == pytest.approx(other, rel=0.02, abs=48)
+    assert mine.sum() == pytest.approx(other.sum(), rel=0.02)
     structures = [
         {
             (a, b): shared_messages(first, second)

@@ -136,7 +136,7 @@ class Replayer:
 def run(
     capture: Capture, spec: AgentX, lanes: int, index: Index, played: list[Entry], replay: Replay
 ) -> None:
-    renderer = Renderer(Path(capture.assets["pool"]), index.blocks)
+    renderer = Renderer(Path(capture.assets["pool"]), index.blocks, {trace.block_size for trace in played})
     endpoint = Endpoint(capture.target)
     schedule = Schedule(map(index.tree, itertools.cycle(played)), lanes, spec, time.time())
     driver = Replayer(schedule, renderer, spec, capture.target.model, replay, capture.progress)

@@ -1,6 +1,6 @@
 """A turn's messages, cut from the pool when they are sent. Nothing is tokenised or escaped here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from tokensweep.workloads.agentx.index import block_keys
 from tokensweep.workloads.agentx.tree import Stream
 
-# About 60 kB and 50 microseconds for blocks of 64 tokens.
-_BLOCKS_PER_PIECE = 256
+_PIECE_TOKENS = 1 << 15
+_CUT_TOKENS = 1 << 21
+_FEWEST_BLOCKS = 1024
+_OPENINGS = {role: b'{"role":"%b","content":"' % role.encode() for role in ("system", "user", "assistant")}
 
 
 class Message(NamedTuple):
@@ -46,46 +48,35 @@ class Rendered(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, pool: Path, blocks: NDArray[np.uint32]) -> None:
+    def __init__(self, pool: Path, keys: NDArray[np.uint32], block_sizes: Iterable[int]) -> None:
         self._text = (pool / "text").read_bytes()
         self._bounds = np.load(pool / "bounds.npy")
-        self._blocks = blocks
+        self._keys = keys
+        self._blocks = {size: self._cut(size) for size in block_sizes}
+
+    def _cut(self, block_size: int) -> NDArray[np.object_]:
+        """The texts that a key chooses from. Gathering these is several times faster than slicing anew."""
+        count = max(_CUT_TOKENS // max(block_size, 64), _FEWEST_BLOCKS)
+        firsts = np.linspace(0, len(self._bounds) - block_size - 1, count, dtype=int)
+        spans = zip(self._bounds[firsts].tolist(), self._bounds[firsts + block_size].tolist(), strict=True)
+        return np.array([self._text[start:stop] for start, stop in spans], object)
 
     def render(self, stream: Stream, number: int, block_size: int, marker: str) -> Rendered:
         """`marker` opens the user's first message, so that no other play has cached what follows."""
-        listed = messages(stream, number)
+        listed, blocks = messages(stream, number), self._blocks[block_size]
         whole, rest = divmod(stream.turns[number].tail_tokens, block_size)
-        tail = block_keys(np.arange(whole + bool(rest)), f"{stream.name}:{number}")
-        keys = np.concatenate(
-            [*(self._blocks[m.first_block : m.first_block + m.blocks] for m in listed), tail]
-        )
-        firsts = keys % (len(self._bounds) - block_size)
-        starts, stops = self._bounds[firsts], self._bounds[firsts + block_size]
-        if rest:
-            stops[-1] = self._bounds[firsts[-1] + rest]
-        # What goes before a block's text, by that block's place in the prompt.
-        openings: list[tuple[int, bytes]] = []
-        place, opening = 0, f"[rid:{marker}]\\n\\n"
-        for message in listed:
-            text = f'{{"role":"{message.role}","content":"'
-            if message.role == "user":
-                text, opening = text + opening, ""
-            openings.append((place, (b'"},' if openings else b"") + text.encode()))
-            place += message.blocks
-        size = int((stops - starts).sum()) + sum(len(text) for _, text in openings) + 2
-        return Rendered(size, self._pieces(starts, stops, openings))
-
-    def _pieces(
-        self, starts: NDArray[np.int64], stops: NDArray[np.int64], openings: list[tuple[int, bytes]]
-    ) -> Iterator[bytes]:
-        text, parts = self._text, []
-        ends = [place for place, _ in openings[1:]] + [len(starts)]
-        for (place, opening), end in zip(openings, ends, strict=True):
-            parts.append(opening)
-            for first in range(place, end, _BLOCKS_PER_PIECE):
-                span = slice(first, min(first + _BLOCKS_PER_PIECE, end))
-                parts += [text[a:b] for a, b in zip(starts[span].tolist(), stops[span].tolist(), strict=True)]
-                if len(parts) >= _BLOCKS_PER_PIECE:
-                    yield b"".join(parts)
-                    parts.clear()
-        yield b"".join([*parts, b'"}'])
+        tail = block_keys(np.arange(whole + 1), f"{stream.name}:{number}")
+        keys = np.concatenate([*(self._keys[first : first + count] for _, first, count in listed), tail[1:]])
+        parts: list[bytes] = blocks[keys % len(blocks)].tolist()
+        first = int(tail[0]) % (len(self._bounds) - rest)
+        parts.append(self._text[self._bounds[first] : self._bounds[first + rest]] + b'"}')
+        place, closing, opening = 0, b"", b"[rid:%b]\\n\\n" % marker.encode()
+        for role, _, count in listed:
+            before = closing + _OPENINGS[role]
+            if role == "user":
+                before, opening = before + opening, b""
+            parts[place] = before + parts[place]
+            place, closing = place + count, b'"},'
+        step = _PIECE_TOKENS // block_size
+        pieces = (b"".join(parts[at : at + step]) for at in range(0, len(parts), step))
+        return Rendered(sum(map(len, parts)), pieces)
