@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 import psutil
+
 from tests.power.logs import T0, amd_lines, nvidia_lines
 from tests.power.rig import Rig, build_nvml, nvml_uuid, point_of, result_of, server_of
-
 from tokensweep.power.point import derive_power
 from tokensweep.run.evidence import Window
 from tokensweep.telemetry.samples import NodeRecording, Offset, Recording, Sample, write_recording

@@ -20,15 +20,15 @@ _SKEWED = (
 )
 
 
-def server_of(*placements, engine="vllm", env=None):
+def server_of(*placements, engine="vllm"):
     """A placement is a node's role and GPU positions."""
     processes = [
-        Process(name=f"w{node}", role=role, argv=[], node=node, gpus=gpus, env=env or {})
+        Process(name=f"w{node}", role=role, argv=[], node=node, gpus=gpus)
         for node, (role, gpus) in enumerate(placements)
     ]
     counts = {role: sum(len(p.gpus) for p in processes if p.role == role) for role, _ in placements}
     model = Model(id="m", tokenizer="m")
-    return Server(engine=engine, model=model, served_name="m", url="", processes=processes, gpus=counts)
+    return Server(engine=engine, model=model, served_name="m", url="@port@", processes=processes, gpus=counts)
 
 
 def point_of(policy):

@@ -181,7 +181,6 @@ def test_a_firewall_gives_a_reason_and_is_not_tried_for_ever(tmp_path, monkeypat
         ({"source": "auto"}, "no_power_source"),
         ({"server": server_of(("aggregated", []))}, "no_gpus"),
         ({"server": server_of(("aggregated", [0]), engine="endpoint")}, "remote_server"),
-        ({"server": server_of(("aggregated", [0]), env={"CUDA_VISIBLE_DEVICES": "3"})}, "unknown_devices"),
     ],
 )
 def test_without_a_source_nothing_is_started(tmp_path, options, reason):

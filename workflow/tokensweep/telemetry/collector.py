@@ -49,7 +49,7 @@ class Collector:
                     self._complaints = [*self._complaints[-9:], text[:300]]
                 continue
             if isinstance(message, Hello):
-                self.hello = message
+                self.hello, self._complaints = message, []  # So far, only the launcher's chatter.
             else:
                 self.samples.append(message)
                 self.latest_s = message.time_s

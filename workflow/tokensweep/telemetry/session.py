@@ -12,7 +12,6 @@ from tokensweep.run.evidence import Window
 from tokensweep.run.plan import Server
 from tokensweep.spec.power import PowerSource
 from tokensweep.telemetry.collector import Collector
-from tokensweep.telemetry.devices import VARIABLES
 from tokensweep.telemetry.policy import Problem, absence, enforce
 from tokensweep.telemetry.samples import NodeRecording, Order, Recording, write_recording
 from tokensweep.telemetry.validity import MAX_GAP_S, check_recording
@@ -58,10 +57,9 @@ class Telemetry:
         self._folder = folder
         self._cancelled = cancelled
         self._settings = PowerSource.model_validate(site.get("power", {}))
-        self._vendor = site.get("vendor", "nvidia")
         self._source: str = self._settings.source
         if self._source == "auto":
-            self._source = "amd-smi" if self._vendor == "amd" else "nvml"
+            self._source = "amd-smi" if site.get("vendor") == "amd" else "nvml"
         self._absent = absence(self._source, server)
         self._nodes: list[_Node] = []
 
@@ -105,9 +103,6 @@ class Telemetry:
             process.stop()
 
     def _place(self) -> Problem | None:
-        for name in VARIABLES[self._vendor]:
-            if any(process.gpus and name in process.env for process in self._server.processes):
-                return Problem("unknown_devices", f"The server sets {name} itself, so its GPUs are not known")
         for index, node in enumerate(self._allocation.nodes):
             roles: dict[str, str] = {}
             for position, role in sorted(self._server.gpus_on(index).items()):
