@@ -33,3 +33,19 @@ rule power:
         run=RUN.folder,
     shell:
         script("power") + " {params.run:q} {wildcards.point:q} 2>{log:q}"
+
+
+rule search:
+    """Retrace an SLO search or a tuning over its evidence, and write what it found."""
+    localrule: True
+    input:
+        plan=sweep.agenda.current,
+        served=sweep.searched,
+    output:
+        RUN.folder / "{search}/search.json",
+    params:
+        run=RUN.folder,
+    log:
+        RUN.state / "logs/{search}/search.log",
+    shell:
+        script("search") + " {params.run:q} {wildcards.search:q} 2>{log:q}"

@@ -7,7 +7,7 @@ rule resolve:
     localrule: True
     params:
         settings=lambda wildcards: sweep.settings.model_dump_json(
-            include={"recipes", "site", "run", "purpose", "max_attempts"}
+            exclude={"baseline", "gate", "compare"}, exclude_defaults=True
         ),
     shell:
         script("resolve") + " {params.settings:q} {output:q} 2>{log:q}"

@@ -1,2 +1,2 @@
 site: mi355x
-recipes: recipes/sglang-mi355x.yaml
+recipes: recipes/examples/sglang-amd.yaml

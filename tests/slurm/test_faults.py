@@ -1,6 +1,5 @@
 """Every fault ends with an empty queue, no stray process, finished points kept, and a rerun of the rest."""
 
-import json
 import os
 import signal
 
@@ -120,17 +119,13 @@ def test_the_time_limit(slurm_sweep, cluster):
     assert_clean_and_resumes(slurm_sweep, cluster)
 
 
-def journal(sweep):
-    return json.loads(next(sweep.results.glob("@jobs/*/journal.json")).read_text())
-
-
 def test_a_node_that_goes_down_is_tried_once_more_elsewhere(slurm_sweep, cluster):
     running = start_held(slurm_sweep)
     kept = slurm_sweep.evidence()
     cluster.run("scontrol", "update", "NodeName=n1", "State=DOWN", "Reason=test")
     (slurm_sweep.folder / "hold").unlink()
     assert running.wait(200) == 0, slurm_sweep.log.read_text()
-    assert "NODE_FAIL on n1" in journal(slurm_sweep)["retries"][0]
+    assert "NODE_FAIL on n1" in slurm_sweep.command("status")
     assert slurm_sweep.read("small/w/c2/point.json")["provenance"]["hosts"] != ["n1"]
     assert kept == {path: data for path, data in slurm_sweep.evidence().items() if "c1" in path.parts}
     assert cluster.queue() == []
@@ -149,6 +144,6 @@ def test_a_preempted_job_is_tried_once_more_and_no_more(slurm_sweep, cluster):
     wait_for(lambda: len(list(slurm_sweep.results.glob("small/w/c2/raw/*"))) == 2)
     assert preempt() != first
     assert running.wait(200) == 1
-    assert ["PREEMPTED" in note for note in journal(slurm_sweep)["retries"]] == [True]
+    assert f"tried once more: Slurm job 1 ended as PREEMPTED on {first}" in slurm_sweep.command("status")
     assert statuses(slurm_sweep)[0] == "valid"
     assert cluster.queue() == []

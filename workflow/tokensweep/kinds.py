@@ -1,5 +1,6 @@
 """The one interface behind every workload and eval."""
 
+import pkgutil
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol, cast
 
@@ -56,3 +57,11 @@ def kind(name: str) -> Kind:
 def spec_of(name: str) -> "type[Measurement]":
     module, model = _SPECS[name]
     return cast("type[Measurement]", getattr(import_module(module), model))
+
+
+def preload(name: str) -> None:
+    """Imports all of a kind's code, which it otherwise leaves until it is needed."""
+    spec_of(name).model_rebuild()
+    package = import_module(_MODULES[name])
+    for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
+        import_module(f"{package.__name__}.{module.name}")

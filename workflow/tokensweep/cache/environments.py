@@ -42,7 +42,8 @@ def build_environment(folder: Path, interpreter: Interpreter, install: Sequence[
     from uv import find_uv_bin
 
     (folder / "bin").mkdir()
-    (folder / "bin" / "python").symlink_to(interpreter.path)
+    for name in ("python", "python3"):
+        (folder / "bin" / name).symlink_to(interpreter.path)
     (folder / "pyvenv.cfg").write_text(
         f"home = {Path(interpreter.path).parent}\ninclude-system-site-packages = false\n"
     )

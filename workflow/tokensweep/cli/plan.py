@@ -11,19 +11,25 @@ import msgspec
 from tokensweep.resolve.planner import make_plan
 from tokensweep.resolve.schedule import Booking, book
 from tokensweep.run.plan import Plan, Process
+from tokensweep.spec.collectives import Filters
+from tokensweep.spec.validation import validate
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("recipes", nargs="+", metavar="RECIPE", help="a file, folder or glob")
     parser.add_argument("--site", default="local", metavar="NAME", help="in config/sites/ (default: local)")
     parser.add_argument("--json", action="store_true")
+    for name, field in Filters.model_fields.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar="A,B", help=field.description)
 
 
 def _boots(plan: Plan) -> list[Booking]:
     """With the servers of recipes that have no workload yet."""
-    used = {point.server for point in plan.points}
+    used = {point.server for point in plan.points} | {
+        name for search in plan.searches for name in search.servers
+    }
     idle = [Booking(name[:10], server, [], 0) for name, server in plan.servers.items() if name not in used]
-    return book(plan, plan.points) + idle
+    return book(plan, plan.points, searches=plan.searches) + idle
 
 
 def _as_data(boot: Booking) -> dict[str, Any]:
@@ -35,6 +41,7 @@ def _as_data(boot: Booking) -> dict[str, Any]:
         "engine": server.engine,
         "model": server.model,
         "pool": server.pool,
+        "search": boot.search.folder if boot.search else None,
         "nodes": server.nodes,
         "gpus": server.total_gpus,
         "gpus_by_role": server.gpus,
@@ -68,11 +75,20 @@ def _lines(plan: Plan, boots: list[Booking]) -> Iterator[str]:
     for boot in boots:
         server = boot.server
         size = f"{server.nodes} node{'s' * (server.nodes > 1)}, {server.total_gpus} GPUs"
-        where = f" on {server.pool}" if server.pool else "" if server.processes else f" at {server.url}"
+        where = (
+            f" on {server.pool}"
+            if server.pool
+            else f" at {server.url}"
+            if server.engine == "endpoint"
+            else ""
+        )
         yield f"{boot.name}: {server.engine}{where}, {size}, up to {boot.seconds / 60:.0f} min"
         for process in sorted(server.processes, key=lambda process: process.node):
             yield from _process_lines(process)
-        yield from (f"  - {point.folder}" for point in boot.points)
+        if boot.search:
+            yield f"  - {boot.search.folder}: a search; distinct servers: {len(boot.servers)}"
+        else:
+            yield from (f"  - {point.folder}" for point in boot.points)
         yield ""
     yield from (
         f"unsupported: {point.folder}: {point.unsupported}" for point in plan.points if point.unsupported
@@ -83,7 +99,8 @@ def _lines(plan: Plan, boots: list[Booking]) -> Iterator[str]:
 
 
 def run(arguments: Namespace) -> int:
-    plan = make_plan(arguments.recipes, arguments.site)
+    given = {name: value for name in Filters.model_fields if (value := getattr(arguments, name))}
+    plan = make_plan(arguments.recipes, arguments.site, filters=validate(Filters, given, "tokensweep plan"))
     boots = _boots(plan)
     if arguments.json:
         whole = {

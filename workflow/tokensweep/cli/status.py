@@ -47,6 +47,8 @@ def _job_lines(run: Run, on_slurm: bool, running: set[str | None]) -> Iterator[s
     live = is_held(run.state / "lock")
     yield f"Snakemake is running: {holder(run.state / 'lock')}" if live else "Snakemake is not running."
     if on_slurm:
+        retried = (job for job in jobs_of(run) if job.retry_file.exists())
+        yield from (f"Job {job.name} was tried once more: {job.retry_file.read_text()}" for job in retried)
         try:
             found = queue.live(run)
         except Fault as fault:

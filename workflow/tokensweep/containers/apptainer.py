@@ -18,6 +18,8 @@ def fetch(image: Reference, architecture: str, file: Path) -> None:
 def launch(container: Container) -> Launch:
     # `--no-home`: packages in ~/.local would shadow the image's own.
     argv = [PROGRAM, "exec", "--no-eval", "--no-home", "--writable-tmpfs"]
+    # Root would otherwise ask for every capability, which it lacks inside a CI container.
+    argv += ["--userns"] * (os.geteuid() == 0)
     if any(gpu.uuid for gpu in container.gpus):
         argv.append("--nv" if container.vendor == "nvidia" else "--rocm")
     argv += [f"--bind={bind}" for bind in container.binds()]

@@ -9,7 +9,7 @@ from tokensweep.run.layout import Run
 from tokensweep.run.plan import Point
 
 # These ended the allocation, and say nothing against the point.
-NOT_ITS_FAULT = frozenset({"interrupted", "time_limit", "not_measured"})
+NOT_ITS_FAULT = frozenset({"interrupted", "time_limit", "budget", "not_measured"})
 
 
 class Standing(NamedTuple):

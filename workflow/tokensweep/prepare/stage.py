@@ -18,33 +18,39 @@ from tokensweep.run.plan import Point, Server
 def prepare(job: Job) -> None:
     order = read_json(job.frozen_file, Order)
     try:
-        _fill(order, Store(job.run.pins, order.site))
+        _check_aliases(order)
+        store = Store(job.run.pins, order.site)
+        fill(order, store, order.points, list(order.servers.values()))
+        if store.interpreter.foreign:
+            order.python = str(job_python(store))
     except (Fault, InputError) as error:
         job.fail(getattr(error, "reason", "bad_input"), str(error), order.points)
         raise
     write_json(job.order_file, order)
 
 
-def _fill(order: Order, store: Store) -> None:
-    _check_aliases(order)
+def fill(order: Order, store: Store, points: list[Point], servers: list[Server]) -> None:
+    """Adds what the order lacks. A search also calls this in its job, where the cache has all that is big."""
+    order.servers |= {server.fingerprint: server for server in servers}
     # The small things first: a bad trace or tokenizer should not wait behind a terabyte of weights.
-    for point in order.points:
+    for point in (point for point in points if point.key not in order.assets):
         server = order.servers[point.server]
         store.pins.used = {}
         _check_context(point, server, store)
-        order.assets[point.folder] = kind(point.kind).prepare(point, server, store, salt_for(point, server))
-        order.pins[point.folder] = store.pins.used
-    for server in order.servers.values():
+        order.assets[point.key] = kind(point.kind).prepare(point, server, store, _salt(point, server))
+        order.pins[point.key] = store.pins.used
+    for server in (server for server in servers if server.fingerprint not in order.assets):
         store.pins.used = {}
         order.assets[server.fingerprint] = _server_assets(server, store)
         order.pins[server.fingerprint] = store.pins.used
-    if store.interpreter.foreign:
-        order.python = str(job_python(store))
 
 
-def salt_for(point: Point, server: Server) -> str:
+def _salt(point: Point, server: Server) -> str:
     """A server that we boot starts with an empty prefix cache. An endpoint may remember any earlier run."""
-    return point.folder if server.processes else os.urandom(8).hex()
+    if not server.processes:
+        return os.urandom(8).hex()
+    # A search's variants never share a boot, so they can share their prompts.
+    return point.folder if point.use == "measurement" else point.folder.partition("/")[2]
 
 
 def _check_aliases(order: Order) -> None:

@@ -4,13 +4,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokensweep.cache.pins import Pins
+from tokensweep.collectives.planning import add_collectives, check_filters
 from tokensweep.errors import InputError
 from tokensweep.resolve import recipes
 from tokensweep.resolve.identity import Identifier
+from tokensweep.resolve.searches import plan_search, profile_point
 from tokensweep.resolve.sites import load_site
 from tokensweep.resolve.variant import Variant
 from tokensweep.run.plan import Plan
 from tokensweep.source import source
+from tokensweep.spec.collectives import Filters
 from tokensweep.spec.fields import plain
 from tokensweep.spec.recipe import BASE
 from tokensweep.spec.site import Site
@@ -18,22 +21,33 @@ from tokensweep.spec.site import Site
 MAX_POINTS = 50_000
 
 
-def make_plan(patterns: Iterable[str], site_name: str, pins: Pins | None = None) -> Plan:
-    site = load_site(site_name)
+def make_plan(
+    patterns: Iterable[str], site_name: str, pins: Pins | None = None, filters: Filters | None = None
+) -> Plan:
+    site, filters = load_site(site_name), filters or Filters()
     plan = Plan(site_name=Path(site_name).stem, site=site.model_dump(mode="json"), source=source())
     identifier = Identifier(pins)
     for document in recipes.read_all(recipes.find(patterns)):
-        _add_recipe(plan, document, site, identifier)
+        if "kind" in document.keys:
+            add_collectives(plan, document, site, identifier, filters)
+        else:
+            _add_recipe(plan, document, site, identifier)
         plan.recipes[document.name] = plain(document.keys)
+    check_filters(plan, filters)
     return plan
 
 
 def _add_recipe(plan: Plan, document: recipes.Document, site: Site, identifier: Identifier) -> None:
     base = Variant(document, BASE, {}, site, identifier)
-    patches = document.keys.get("variants", {})
-    _check_size(plan, document, len(base.cases()) * base.recipe.repeats * (1 + len(patches)))
     if base.recipe.todo:
         plan.todo[document.name] = f"{document.source}: todo: {base.recipe.todo}"
+    if base.recipe.profile:
+        plan.points.append(profile_point(base, site, identifier, plan))
+    if base.recipe.tune:
+        plan_search(plan, base, site, identifier)
+        return
+    patches = document.keys.get("variants", {})
+    _check_size(plan, document, len(base.cases()) * base.recipe.repeats * (1 + len(patches)))
     for variant in (
         base,
         *(Variant(document, name, patch or {}, site, identifier) for name, patch in patches.items()),
@@ -44,6 +58,9 @@ def _add_recipe(plan: Plan, document: recipes.Document, site: Site, identifier: 
             raise variant.refuse(("workloads",), "there is nothing to measure. Add a workload or an eval")
         if not cases:
             variant.server({"concurrency": 1, "rate": None})
+        if variant.recipe.search:
+            plan_search(plan, variant, site, identifier)
+            cases = [case for case in cases if case[:2] != ("workloads", variant.chosen_workload("search"))]
         plan.points += [variant.point(*case, repeat) for repeat in repeats for case in cases]
         plan.servers.update(variant.servers)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tokensweep.errors import InputError
-from tokensweep.run.plan import Plan, Point, Server
+from tokensweep.run.plan import Plan, Point, Search, Server
 
 # Starting the job, checking its nodes, and tearing down.
 _OVERHEAD_S = 300
@@ -16,15 +16,23 @@ class Booking(NamedTuple):
     server: Server
     points: list[Point]
     seconds: float
+    search: Search | None = None
+
+    @property
+    def servers(self) -> list[str]:
+        return self.search.servers if self.search else [self.server.fingerprint]
 
     @property
     def gpu_hours(self) -> float:
         return self.server.total_gpus * self.seconds / 3600
 
 
+def _limit_s(site: dict[str, Any]) -> float:
+    return 60.0 * float((site["slurm"] or {}).get("max_minutes") or "inf")
+
+
 def _split(server: Server, points: list[Point], site: dict[str, Any]) -> Iterator[tuple[list[Point], float]]:
-    slurm = site["slurm"] or {}
-    limit_s = 60 * (slurm.get("max_minutes") or float("inf"))
+    limit_s = _limit_s(site)
     fixed_s = min(server.boot_timeout_s * bool(server.processes) + _OVERHEAD_S, limit_s / 2)
     batch: list[Point] = []
     seconds = fixed_s
@@ -32,7 +40,7 @@ def _split(server: Server, points: list[Point], site: dict[str, Any]) -> Iterato
         if point.shortest_s >= limit_s:
             raise InputError(
                 f"{point.folder}: takes at least {point.shortest_s / 60:.0f} minutes, and the site's "
-                f"`slurm.max_minutes` is {slurm['max_minutes']}. Shorten it, or use another partition."
+                f"`slurm.max_minutes` is {limit_s / 60:.0f}. Shorten it, or use another partition."
             )
         if batch and seconds + point.estimate_s > limit_s:
             yield batch, seconds
@@ -42,7 +50,9 @@ def _split(server: Server, points: list[Point], site: dict[str, Any]) -> Iterato
     yield batch, min(seconds, limit_s)
 
 
-def book(plan: Plan, points: Iterable[Point], earlier: Iterable[str] = ()) -> list[Booking]:
+def book(
+    plan: Plan, points: Iterable[Point], earlier: Iterable[str] = (), searches: Iterable[Search] = ()
+) -> list[Booking]:
     """A job's name is `<server>-<n>`, and never one of the `earlier` jobs'."""
     last: dict[str, int] = {}
     for name in earlier:
@@ -53,12 +63,20 @@ def book(plan: Plan, points: Iterable[Point], earlier: Iterable[str] = ()) -> li
         if not point.unsupported:
             groups.setdefault((point.repeat, point.server), []).append(point)
     pools: dict[str | None, list[Booking]] = {}
+
+    def add(server: Server, batch: list[Point], seconds: float, search: Search | None = None) -> None:
+        prefix = server.fingerprint[:10]
+        last[prefix] = last.get(prefix, 0) + 1
+        pools.setdefault(server.pool, []).append(
+            Booking(f"{prefix}-{last[prefix]}", server, batch, seconds, search)
+        )
+
     # Repeat by repeat, so that drift over the day does not line up with one server.
     for (_, fingerprint), group in sorted(groups.items(), key=lambda item: item[0][0]):
-        server, prefix = plan.servers[fingerprint], fingerprint[:10]
+        server = plan.servers[fingerprint]
         for batch, seconds in _split(server, group, plan.site_of(server)):
-            last[prefix] = last.get(prefix, 0) + 1
-            pools.setdefault(server.pool, []).append(
-                Booking(f"{prefix}-{last[prefix]}", server, batch, seconds)
-            )
+            add(server, batch, seconds)
+    # A search cannot be split ahead of time. At the partition's limit it stops, and a rerun goes on.
+    for search in searches:
+        add(plan.servers[search.servers[0]], search.opening, min(search.seconds, _limit_s(plan.site)), search)
     return [booking for turn in itertools.zip_longest(*pools.values()) for booking in turn if booking]

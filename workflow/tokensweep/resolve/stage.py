@@ -14,6 +14,8 @@ from tokensweep.resolve.schedule import book
 from tokensweep.resolve.sites import check_runnable_from_here
 from tokensweep.run.jobs import Job, Order, jobs_of
 from tokensweep.run.layout import RESULTS, Run
+from tokensweep.run.plan import Search
+from tokensweep.run.trail import trail_of
 from tokensweep.spec.settings import Settings
 
 
@@ -22,25 +24,29 @@ class Agenda:
 
     def __init__(self, settings: Settings) -> None:
         self.run = run = Run(RESULTS / settings.run)
-        self.plan = plan = make_plan([settings.recipes], settings.site, Pins(run.pins))
+        self.plan = plan = make_plan([settings.recipes], settings.site, Pins(run.pins), settings)
         plan.purpose = settings.purpose
         if plan.todo:
             raise InputError("\n".join(plan.todo.values()) + "\nDo that, and remove the `todo` key.")
         for server in plan.servers.values():
             slurm = plan.site_of(server)["slurm"]
             if slurm and server.nodes > (slurm["max_nodes"] or server.nodes):
-                recipe = next(point.recipe for point in plan.points if point.server == server.fingerprint)
+                recipe = next(
+                    (point.recipe for point in plan.points if point.server == server.fingerprint), "tune"
+                )
                 raise InputError(
                     f"{recipe}: server: needs {server.nodes} nodes, and the site's "
                     f"`slurm.max_nodes` is {slurm['max_nodes']}. Raise that, or use fewer workers."
                 )
-        check_runnable_from_here(settings.site, plan.site)
+        for name, site in {settings.site: plan.site, **plan.pools}.items():
+            check_runnable_from_here(name, site)
         ledger = Ledger(run)
         self.standings = {point.folder: ledger.standing(point) for point in plan.points}
         self.bookings = book(
             plan,
             (point for point in plan.points if self.standings[point.folder].is_open(settings.max_attempts)),
             (job.name for job in jobs_of(run) if job.frozen_file.exists()),
+            [search for search in plan.searches if _is_open(run, search)],
         )
         # Fixed in name, so that a change of plan does not by itself make every point's rules run.
         self.resolved = run.state / "resolved"
@@ -50,6 +56,12 @@ class Agenda:
     def outputs(self) -> list[Path]:
         frozen = [Job(self.run, booking.name).frozen_file for booking in self.bookings]
         return [self.resolved, self.current, *frozen]
+
+
+def _is_open(run: Run, search: Search) -> bool:
+    trail = trail_of(run.folder, search)
+    deleted = trail.finished and not all((run.folder / point.folder).exists() for point in trail.points)
+    return deleted or trail.is_open(search)
 
 
 def resolve(settings: Settings, expected: list[Path]) -> None:
@@ -66,7 +78,8 @@ def resolve(settings: Settings, expected: list[Path]) -> None:
         order = Order(
             site=plan.site_of(booking.server),
             source=plan.source,
-            servers={booking.server.fingerprint: booking.server},
+            servers={name: plan.servers[name] for name in booking.servers},
+            search=booking.search,
             points=booking.points,
             purpose=plan.purpose,
             seconds=booking.seconds,

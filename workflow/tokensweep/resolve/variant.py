@@ -21,7 +21,7 @@ from tokensweep.spec.server import ServerSpec
 from tokensweep.spec.site import Site
 from tokensweep.spec.validation import validate, where
 
-_NOT_IN_A_VARIANT = ("name", "extends", "variants")
+_NOT_IN_A_VARIANT = ("name", "extends", "variants", "search", "tune", "profile")
 
 
 class Variant:
@@ -110,6 +110,18 @@ class Variant:
         if not varies:
             self._specs[group, name] = found
         return found
+
+    def spec_at(self, workload: str, load: Load) -> Measurement:
+        return self._spec("workloads", workload, load)[0]
+
+    def chosen_workload(self, key: str) -> str:
+        """The one that `search`, `tune` or `profile` is about."""
+        named, known = getattr(self.recipe, key).workload, list(self.recipe.workloads)
+        if named in known or (named is None and len(known) == 1):
+            return str(named or known[0])
+        raise self.refuse(
+            (key, "workload"), f"name one of the recipe's workloads: {', '.join(known) or 'it has none'}"
+        )
 
     def point(self, group: str, name: str, load: Load, repeat: int = 1) -> Point:
         is_eval = group == "evals"

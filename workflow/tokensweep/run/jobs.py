@@ -11,7 +11,7 @@ from msgspec import Struct
 from tokensweep.files import Stored, read_json, write_json
 from tokensweep.redaction import redact
 from tokensweep.run.layout import Run
-from tokensweep.run.plan import Point, Server, Source
+from tokensweep.run.plan import Point, Search, Server, Source
 
 Activity = Literal["check", "boot", "capture", "teardown"]
 
@@ -23,16 +23,17 @@ class Order(Stored, kw_only=True):
     source: Source
     servers: dict[str, Server]
     points: list[Point]
+    # With a search, `points` are only prepared.
+    search: Search | None = None
     purpose: str = "measure"
     # The time to book.
     seconds: float = 0
     # Slurm's job step drops SLURM_CONF, which `srun` needs on some clusters.
     slurm_conf: str | None = None
-    # The rest comes from `prepare`. Pins are by point folder.
+    # The rest comes from `prepare`. Pins and assets are by server fingerprint, and by point key.
     pins: dict[str, dict[str, str]] = {}
     # For compute nodes of another architecture.
     python: str | None = None
-    # Paths in the snapshot cache: by server fingerprint, and by point folder.
     assets: dict[str, dict[str, str]] = {}
 
 
@@ -59,8 +60,6 @@ class Journal(Stored, kw_only=True):
     limit_s: float | None = None
     spans: list[Span] = []
     failures: list[Failure] = []
-    # Earlier allocations of this job that were preempted or lost their node.
-    retries: list[str] = []
     ended_s: float | None = None
 
     def add_failure(self, reason: str, message: str, points: Iterable[Point]) -> None:
@@ -76,6 +75,9 @@ class Job:
         self.frozen_file = self.folder / "frozen.json"
         self.order_file = self.folder / "order.json"
         self.journal_file = self.folder / "journal.json"
+        # Why the job had a second allocation. Not in the journal, which the first may still be writing.
+        self.retry_file = self.folder / "retried.txt"
+        self.heartbeat = self.folder / ".alive"
         # The only declared output of `serve`.
         self.marker = self.folder / "served"
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from tokensweep.errors import InputError
 from tokensweep.files import read_json
-from tokensweep.run.plan import Plan, Point
+from tokensweep.run.plan import Plan, Point, Search
+from tokensweep.run.trail import trail_of
 
 RESULTS = Path("results")
 
@@ -31,7 +32,15 @@ class Run:
         raise InputError(f"{name_or_folder}: no such run. Give a run's folder, or a name under {RESULTS}/.")
 
     def plan(self) -> Plan:
-        return read_json(self.plan_file, Plan)
+        """With the points that its searches have chosen."""
+        plan = read_json(self.plan_file, Plan)
+        for trail in (trail_of(self.folder, search) for search in plan.searches):
+            plan.points += trail.points
+            plan.servers |= trail.servers
+        return plan
+
+    def search_file(self, search: Search) -> Path:
+        return self.folder / search.folder / "search.json"
 
     def raw(self, point: Point) -> Path:
         return self.folder / point.folder / "raw"

@@ -140,10 +140,31 @@ class Point(Struct, frozen=True, kw_only=True):
     use: Literal["measurement", "probe", "trial", "profile"] = "measurement"
     # Why the site cannot run it. Such a point is listed, and never booked.
     unsupported: str | None = None
+    # For a `profile`: its `steps` and `delay_s`.
+    profile: dict[str, float] = {}
 
     @property
     def key(self) -> str:
         return f"{self.folder}:{self.fingerprint}"
+
+
+class Search(Struct, frozen=True, kw_only=True):
+    """An SLO search or a tuning: one job, which chooses its points as it goes."""
+
+    folder: str
+    recipe: str
+    variant: str
+    # Of the question. The budget is no part of it.
+    fingerprint: str
+    source: str
+    # The recipe, with absolute paths.
+    document: dict[str, Any]
+    # Points that it is likely to measure, and so are prepared.
+    opening: list[Point]
+    # The first is the largest, and sizes the allocation.
+    servers: list[str]
+    seconds: float
+    budget_gpu_hours: float | None = None
 
 
 class Source(Struct, frozen=True, kw_only=True):
@@ -167,6 +188,7 @@ class Plan(Stored, kw_only=True):
     todo: dict[str, str] = {}
     servers: dict[str, Server] = {}
     points: list[Point] = []
+    searches: list[Search] = []
 
     def site_of(self, server: Server) -> dict[str, Any]:
         return self.pools[server.pool] if server.pool else self.site

@@ -25,9 +25,9 @@ _VISIBLE = {"nvidia": "CUDA_VISIBLE_DEVICES", "amd": "ROCR_VISIBLE_DEVICES"}
 
 
 class Nodes:
-    def __init__(self, site: dict[str, Any], mounts: Sequence[str] = ()) -> None:
+    def __init__(self, site: dict[str, Any]) -> None:
         self.site = site
-        self.mounts = list(mounts)
+        self.mounts: list[str] = []
         self.slurm_job = os.environ.get("SLURM_JOB_ID") if site["slurm"] else None
         self.ends_at_s: float | None = None
         self.names = [socket.gethostname()]

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 
 import psutil
 
@@ -19,6 +20,7 @@ from tokensweep.errors import Fault, InputError
 from tokensweep.kinds import kind
 from tokensweep.run.capture import Capture
 from tokensweep.run.evidence import Window
+from tokensweep.serve.profiler import profiling
 
 _WATCH_S = 0.1
 _HELPERS_END_S = 45
@@ -31,13 +33,15 @@ def _end_with_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _child(capture: Capture, answers: Connection) -> None:
+def _child(capture: Capture, files: Path, answers: Connection) -> None:
     os.setsid()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
-        answers.send(kind(capture.point.kind).capture(capture))
+        with profiling(capture, files) if capture.point.profile else contextlib.nullcontext():
+            window = kind(capture.point.kind).capture(capture)
+        answers.send(window)
     except Fault as fault:
         answers.send(fault)
     except InputError as error:
@@ -47,11 +51,11 @@ def _child(capture: Capture, answers: Connection) -> None:
         answers.send(Fault("client_crashed", f"The client failed, not the server: {error!r}."))
 
 
-def run_capture(capture: Capture, watch: Callable[[], None]) -> Window:
-    """`watch` is called ten times a second, and raises to end the capture."""
+def run_capture(capture: Capture, files: Path, watch: Callable[[], None]) -> Window:
+    """`files` is the boot's folder. `watch` is called ten times a second, and raises to end the capture."""
     context = multiprocessing.get_context("fork")
     answers, theirs = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(capture, theirs))
+    child = context.Process(target=_child, args=(capture, files, theirs))
     child.start()
     theirs.close()
     deadline = time.monotonic() + capture.point.deadline_s

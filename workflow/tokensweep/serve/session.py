@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tokensweep.cache.pins import Pins
 from tokensweep.errors import Fault
-from tokensweep.kinds import kind, spec_of
+from tokensweep.kinds import preload, spec_of
 from tokensweep.redaction import redact, secret_values
 from tokensweep.run import evidence
 from tokensweep.run.capture import Capture
@@ -26,6 +26,8 @@ from tokensweep.serve.gpus import await_free_gpus
 from tokensweep.serve.stopping import Stopping
 from tokensweep.telemetry.policy import POWER_REQUIRED
 from tokensweep.telemetry.session import Telemetry
+
+_HEARTBEAT_S = 5
 
 
 @dataclass
@@ -45,6 +47,7 @@ class Session:
         self.journal = job.journal()
         self.journal.ended_s = None
         self._up: _Up | None = None
+        self._next_beat_s = 0.0
         self._unbootable: dict[str, Fault] = {}
 
     @contextlib.contextmanager
@@ -52,6 +55,7 @@ class Session:
         span = Span(activity=activity, point=point.folder if point else None, started_s=time.time())
         self.journal.spans.append(span)
         self.job.save(self.journal)
+        self.heartbeat()
         try:
             yield
         finally:
@@ -59,15 +63,16 @@ class Session:
 
     def open(self) -> None:
         with self._span("check"):
-            assets = [item for name in self.order.servers for item in self.order.assets[name].items()]
-            folders = {path for name, path in assets if not name.startswith("image:")}
-            assets = [item for found in self.order.assets.values() for item in found.items()]
-            folders |= {path for name, path in assets if name.startswith("mount:")}
-            self.nodes = Nodes(self.order.site, [str(self.job.folder.absolute()), *sorted(folders)])
+            self.nodes = Nodes(self.order.site)
             self.stopping.ends_at_s = self.nodes.ends_at_s
             self.journal.hosts, self.journal.slurm_job = self.nodes.names, self.nodes.slurm_job
             self.journal.gpus = max(server.total_gpus for server in self.order.servers.values())
             self.journal.limit_s = self.nodes.ends_at_s and self.nodes.ends_at_s - time.time()
+
+    def heartbeat(self) -> None:
+        if time.monotonic() > self._next_beat_s:
+            self._next_beat_s = time.monotonic() + _HEARTBEAT_S
+            self.job.heartbeat.touch()
 
     def close(self) -> None:
         self.tear_down()
@@ -98,6 +103,7 @@ class Session:
             self.stopping.check()
             fault = (self._up and self._up.boot.death() if fault.reason == POWER_REQUIRED else None) or fault
             self.journal.add_failure(fault.reason, fault.message, [point])
+            self.job.save(self.journal)
             self.say(f"{point.folder}: not measured: {fault.message}")
             return
         with self._span("capture", point):
@@ -135,8 +141,23 @@ class Session:
             self.tear_down()
             raise
 
+    def _mounts(self, server: Server) -> list[str]:
+        own = [
+            path
+            for name, path in self.order.assets[server.fingerprint].items()
+            if not name.startswith("image:")
+        ]
+        asked = (
+            path
+            for assets in self.order.assets.values()
+            for name, path in assets.items()
+            if name.startswith("mount:")
+        )
+        return [str(self.job.folder.absolute()), *own, *asked]
+
     def _boot(self, server: Server, repeat: int) -> _Up:
         number = sum(span.activity == "boot" for span in self.journal.spans)
+        self.nodes.mounts = self._mounts(server)
         await_free_gpus(server, self.nodes, self.stopping.check)
         folder = self.job.folder.absolute() / f"boot-{number}"
         fleet = Fleet(server, self.order.assets[server.fingerprint], self.nodes, folder)
@@ -154,11 +175,11 @@ class Session:
         up = self._up = _Up(server, repeat, fleet, telemetry, boot, provenance)
         if drivers := sorted({node.driver for node in self.nodes.nodes if node.driver}):
             provenance.versions["driver"] = ", ".join(drivers)
-        points = [point for point in self.order.points if point.server == server.fingerprint]
+        points = self.order.points
         if any(point.power != "off" for point in points):
             telemetry.start()
         for name in {point.kind for point in points}:
-            kind(name)
+            preload(name)
         if not server.url:
             return up
         self.say(
@@ -179,13 +200,14 @@ class Session:
         folder = evidence.begin(self.job.run.raw(point).absolute(), point.fingerprint)
         up.captures += 1
         up.fleet.note_logs()
-        pins = up.provenance.pins | self.order.pins.get(point.folder, {})
+        pins = up.provenance.pins | self.order.pins[point.key]
         provenance = replace(up.provenance, place_in_boot=up.captures, pins=pins, started_s=time.time())
         self.say(f"{point.folder}: measuring")
         window: Window | None = None
         fault: Fault | None = None
 
         def watch() -> None:
+            self.heartbeat()
             self.stopping.check()
             up.fleet.check("server_died")
 
@@ -194,7 +216,7 @@ class Session:
                 point=point,
                 server=up.server,
                 target=up.boot.target,
-                assets=self.order.assets[point.folder],
+                assets=self.order.assets[point.key],
                 folder=folder,
                 scratch=Path(scratch),
                 earlier=earlier,
@@ -202,7 +224,7 @@ class Session:
                 allocation=self.nodes,
             )
             try:
-                window = run_capture(capture, watch)
+                window = run_capture(capture, up.fleet.folder, watch)
             except Fault as raised:
                 fault = raised
         # A client whose server died sees only failed requests, and may well have run to its end.

@@ -4,17 +4,22 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Callable
 
 from tokensweep.cache.locks import held
 from tokensweep.errors import Fault
 from tokensweep.run import evidence
 from tokensweep.run.jobs import Job
+from tokensweep.run.plan import Search
 from tokensweep.serve.session import Session
 from tokensweep.serve.stopping import Stopping
 
 
-def serve(job: Job, owner: int) -> None:
-    """`owner` is the Snakemake process that started this one. The job ends with it."""
+def serve(job: Job, owner: int, conduct: Callable[[Session, Search], None]) -> None:
+    """`owner` is the Snakemake process that started this one. The job ends with it.
+
+    `conduct` chooses the points of a search.
+    """
     order = job.order()
     if order.slurm_conf:
         os.environ["SLURM_CONF"] = order.slurm_conf
@@ -31,8 +36,11 @@ def serve(job: Job, owner: int) -> None:
         session = Session(job, order, Stopping(owner), say)
         try:
             session.open()
-            for point in order.points:
-                session.measure(point)
+            if order.search:
+                conduct(session, order.search)
+            else:
+                for point in order.points:
+                    session.measure(point)
         except Fault as fault:
             settled = {key for failure in session.journal.failures for key in failure.points}
             settled |= {

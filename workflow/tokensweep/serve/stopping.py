@@ -22,6 +22,7 @@ class Stopping:
         self._signal: int | None = None
         self._interruptible = False
         self.ends_at_s: float | None = None
+        self.budget_ends_s = float("inf")
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
                 signal.signal(number, self._note)
@@ -44,6 +45,8 @@ class Stopping:
         return float("inf") if self.ends_at_s is None else self.ends_at_s - _TEARDOWN_S - time.time()
 
     def cause(self) -> Stop | None:
+        if time.time() > self.budget_ends_s:
+            return Stop("budget", "The search has used its budget.")
         if self.seconds_left() < 0:
             return Stop("time_limit", "The job reached its time limit. Run the same command to continue.")
         if self._signal or os.getppid() != self._owner:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from tokensweep.errors import Fault
+from tokensweep.files import write_text
 from tokensweep.run.jobs import Job
 from tokensweep.run.layout import Run
 from tokensweep.slurm import queue
@@ -68,12 +69,10 @@ class Watch:
     def _try_again(self, submitted: Any, job: Job, entry: queue.Entry) -> None:
         note = f"Slurm job {entry.id} ended as {entry.state} on {entry.nodes}"
         self._executor.logger.warning(f"{note}. Trying once more.")
-        journal = job.journal()
-        journal.retries.append(note)
-        job.save(journal)
+        write_text(job.retry_file, note)
         resources = submitted.job.resources
         self.avoid[job.name] = _avoidable(entry, resources.slurm_partition, resources.get("nodes", 1))
-        submitted.job.reset_params_and_resources()
+        submitted.job._resources = None  # So that they are worked out again.
         self._executor.run_job(submitted.job)
 
 

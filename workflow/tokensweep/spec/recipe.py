@@ -9,6 +9,7 @@ from tokensweep.spec.evals import LmEval, ToolEvalBench
 from tokensweep.spec.fields import Count, Name, Strict, Text
 from tokensweep.spec.fixed import Fixed
 from tokensweep.spec.server import ServerSpec
+from tokensweep.spec.tuning import Profile, SloSearch, Tune
 
 BASE = "base"
 
@@ -41,6 +42,13 @@ class Recipe(Strict):
     variants: dict[Name, dict[str, Any] | None] = Field(
         {}, description="Changes to this recipe, each measured beside it. They merge as `extends` does."
     )
+    search: SloSearch | None = Field(
+        None, description="Find the highest load within SLOs, in place of measuring each of a workload's."
+    )
+    tune: Tune | None = Field(
+        None, description="Choose among `variants`, in place of measuring each in full."
+    )
+    profile: Profile | None = Field(None, description="Also record the engine's profiler at one point.")
     labels: dict[str, Text] = Field(
         {}, description="Carried into the results, and into `export`. Not part of a point's identity."
     )
@@ -52,6 +60,8 @@ class Recipe(Strict):
     def _names_are_free(self) -> Self:
         if "evals" in self.workloads:
             raise ValueError("a workload cannot be named `evals`, which is the evals' folder. Rename it")
+        if self.search and self.tune:
+            raise ValueError("has both `search` and `tune`. Tune first, and then search with best.yaml")
         if BASE in self.variants:
             raise ValueError(f"a variant cannot be named `{BASE}`, which is the recipe itself. Rename it")
         return self

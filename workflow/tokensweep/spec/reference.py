@@ -7,11 +7,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tokensweep.spec.collectives import CollectiveRecipe
 from tokensweep.spec.recipe import Recipe
 from tokensweep.spec.settings import Settings
 from tokensweep.spec.site import Site
 
-_FORMATS: dict[str, type[BaseModel]] = {"recipe": Recipe, "site": Site, "config": Settings}
+_FORMATS: dict[str, type[BaseModel]] = {
+    "recipe": Recipe,
+    "collectives": CollectiveRecipe,
+    "site": Site,
+    "config": Settings,
+}
 _WORDS = {
     "string": "text",
     "integer": "whole number",

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import Field
 
-from tokensweep.spec.fields import Count, Name, Strict, Text
+from tokensweep.spec.collectives import Filters
+from tokensweep.spec.fields import Count, Name, Text
 from tokensweep.spec.verdict import Margins
 
 
-class Settings(Strict):
+class Settings(Filters):
     recipes: Text = Field(
         "recipes/cpu/smollm2.yaml", description="A file, folder or glob, or several with commas."
     )

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from tokensweep.spec.collectives import Fabric
 from tokensweep.spec.fields import Count, Environment, Positive, Strict, Text
 from tokensweep.spec.power import PowerSource
 
@@ -55,5 +56,6 @@ class Site(Strict):
     models: dict[str, Text | None] = Field({}, description="Folders or hub ids for recipes' model aliases.")
     images: dict[str, Text | None] = Field({}, description="Images for recipes' image aliases.")
     power: PowerSource = Field(default_factory=PowerSource, description="Where power readings come from.")
+    fabric: Fabric = Field(default_factory=Fabric, description="The links between GPUs, for collectives.")
     gpu_hour_usd: Positive | None = Field(None, description="For the cost per million tokens.")
     slurm: Slurm | None = Field(None, description="Absent for a single machine.")

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tokensweep.compare.sides import located
 from tokensweep.files import fingerprint, read_json
 from tokensweep.resolve.stage import Agenda
 from tokensweep.run.jobs import Job, Order
 from tokensweep.run.layout import RESULTS, Run
+from tokensweep.run.trail import trail_of
 from tokensweep.slurm import resources
 from tokensweep.source import WORKFLOW, code_digest
 from tokensweep.spec.settings import Settings
@@ -34,7 +36,7 @@ class Jobs:
 
     def needs(self, rule: str, wildcards: Any) -> dict[str, Any]:
         order = read_json(Job(Run(RESULTS / wildcards.run), wildcards.job).frozen_file, Order)
-        server = order.servers[order.points[0].server]
+        server = next(iter(order.servers.values()))
         return resources.for_rule(rule, server, order.seconds, order.site["slurm"])
 
     def resources(self, rule: str) -> dict[str, Callable[[Any], Any]]:
@@ -68,7 +70,8 @@ class Graph(Jobs):
         }
         self.results = [str(self.run.result_file(point)) for point in self.plan.points]
         self.results += [str(self.run.power_file(point)) for point in self.plan.points if not point.is_eval]
-        self.baseline = Path(settings.baseline).expanduser() if settings.baseline else None
+        self.results += [str(self.run.search_file(search)) for search in self.plan.searches]
+        self.baseline = located(Path(settings.baseline).expanduser()) if settings.baseline else None
 
     def needs(self, rule: str, wildcards: Any) -> dict[str, Any]:
         booking = self.bookings[wildcards.job]
@@ -91,6 +94,15 @@ class Graph(Jobs):
         markers = [Job(self.run, record.provenance.job).marker for record in records[-1:]]
         return [marker for marker in markers if marker.exists()]
 
+    def searched(self, wildcards: Any) -> list[Path]:
+        """The marker of the job that will go on with this search, or else of the last one that did."""
+        search = next(search for search in self.plan.searches if search.folder == wildcards.search)
+        pending = [
+            Job(self.run, name).marker for name, booking in self.bookings.items() if booking.search is search
+        ]
+        last = [Job(self.run, name).marker for name in trail_of(self.run.folder, search).jobs[-1:]]
+        return pending or [marker for marker in last if marker.exists()]
+
     def version(self, wildcards: Any) -> str:
         """Changes with the point's thresholds, and with the formulas."""
         return fingerprint([self._points[wildcards.point], code_digest()])
@@ -98,4 +110,6 @@ class Graph(Jobs):
     def baseline_files(self) -> list[Path]:
         if not self.baseline:
             return []
-        return [Run(self.baseline).summary_csv if self.baseline.is_dir() else self.baseline]
+        file = Run(self.baseline).summary_csv if self.baseline.is_dir() else self.baseline
+        # A run that was cut off may have no summary yet.
+        return [file] if file.exists() else []

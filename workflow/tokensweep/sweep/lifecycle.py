@@ -13,13 +13,16 @@ import psutil
 from tokensweep.cache.locks import holder, try_lock
 from tokensweep.compare.gate import problems
 from tokensweep.compare.stage import check_baseline
+from tokensweep.derive.standing import Ledger
 from tokensweep.errors import Fault, InputError
 from tokensweep.run.jobs import Job
+from tokensweep.run.trail import trail_of
 from tokensweep.slurm import queue, resources
 from tokensweep.slurm.watch import Watch
 from tokensweep.summarize.terminal import print_summary
 from tokensweep.sweep.graph import Graph
 from tokensweep.sweep.settings import load_settings
+from tokensweep.tuning.gate import unfinished
 
 _CANCEL_PATIENCE_S = 120
 
@@ -56,8 +59,13 @@ class Sweep(Graph):
 
     def _say_when_measured(self) -> None:
         standings = self.agenda.standings.values()
+        probes = [
+            point for search in self.plan.searches for point in trail_of(self.run.folder, search).points
+        ]
         ends = [
-            s.completed.record.provenance.ended_s for s in standings if s.completed and s.completed.record
+            s.completed.record.provenance.ended_s
+            for s in (*standings, *map(Ledger(self.run).standing, probes))
+            if s.completed and s.completed.record
         ]
         if ends:
             first, last = (
@@ -141,7 +149,9 @@ class Sweep(Graph):
             if {job.rule.name for job in self._workflow.scheduler.failed} != {"gate"}:
                 rebuild(self.run, self.baseline, self.settings.compare)
             self._show()
-            for problem in problems(self.run, strict=self.settings.gate == "strict")[:10]:
+            for problem in problems(self.run, strict=self.settings.gate == "strict")[:10] + unfinished(
+                self.run
+            ):
                 _say(f"error: {problem}")
 
     def _release(self) -> None:
@@ -163,4 +173,7 @@ class Sweep(Graph):
     def _show(self) -> None:
         print()
         print_summary(self.run)
+        for search in self.plan.searches:
+            file = self.run.search_file(search).with_suffix(".md")
+            print(f"\n{file}:\n{file.read_text(encoding='utf-8')}")
         print(f"Report: {self.run.report}", flush=True)

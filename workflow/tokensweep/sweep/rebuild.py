@@ -8,10 +8,13 @@ from tokensweep.report.stage import report
 from tokensweep.run.layout import Run
 from tokensweep.spec.verdict import Margins
 from tokensweep.summarize.stage import summarize
+from tokensweep.tuning.stage import conclude
 
 
 def rebuild(run: Run, baseline: Path | None, margins: Margins) -> None:
-    refresh(run, run.plan())
+    refresh(run, plan := run.plan())
+    for search in plan.searches:
+        conclude(run, plan, search)
     summarize(run)
     compare(run, baseline, margins)
     report(run)

@@ -1,0 +1,1 @@
+"""Searches: points that are chosen by the results of earlier ones."""

@@ -1,0 +1,104 @@
+"""The bench that searches really use: the run's evidence, and inside a job, its allocation."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tokensweep.cache.pins import Pins
+from tokensweep.derive.standing import NOT_ITS_FAULT, Ledger, Standing
+from tokensweep.resolve.candidates import Candidate
+from tokensweep.resolve.identity import Identifier
+from tokensweep.resolve.searches import space_of
+from tokensweep.run.layout import Run
+from tokensweep.run.plan import Plan, Point, Search, Server
+from tokensweep.spec.measurement import Load
+from tokensweep.spec.site import Site
+from tokensweep.spec.tuning import Tune
+from tokensweep.summarize.results import result_of
+from tokensweep.summarize.rows import rows_of
+from tokensweep.tuning.contest import Contest
+from tokensweep.tuning.limit import Limit
+from tokensweep.tuning.readings import Reading, Unfinished
+
+# Failures of the node or the job. They are no verdict on a variant or a load.
+_TRIED_AGAIN = NOT_ITS_FAULT | {
+    *("gpus_occupied", "foreign_listener", "port_taken", "disk_full", "node_broken", "pid_limit"),
+    *("method_changed", "pin_changed", "job_failed", "client_crashed"),
+}
+
+
+class Lab:
+    """`capture` measures a point, and returns whether it tried. Outside a job it never does."""
+
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan,
+        search: Search,
+        capture: Callable[[Point, Server], bool] = lambda *_: False,
+    ) -> None:
+        self.run, self.search, self._capture = run, search, capture
+        self.space = space_of(search, Site.model_validate(plan.site), Identifier(Pins(run.pins)))
+        self._plan = replace(plan, servers=self.space.servers)
+        self.points: dict[str, Point] = {}
+        self.simulated = False
+        recipe = self.space.base.recipe
+        self._subject = Candidate(
+            search.variant, (search.document.get("variants") or {}).get(search.variant) or {}
+        )
+        spec = recipe.tune or recipe.search
+        assert spec
+        self.findings = Contest(spec, self.space.loads) if isinstance(spec, Tune) else Limit(spec)
+
+    def work(self) -> None:
+        if isinstance(self.findings, Contest):
+            self.findings.run(self, self.space.candidates(self.findings.spec))
+        else:
+            self.findings.find(self, self._subject, self.space.loads)
+
+    def _read(self, point: Point) -> Reading:
+        self.points[point.folder] = point
+        standing = Ledger(self.run).standing(point)
+        if not _settled(standing) and self._capture(point, self.space.servers[point.server]):
+            standing = Ledger(self.run).standing(point)
+        if not _settled(standing):
+            raise Unfinished(f"{point.folder}: {standing.message}")
+        # A trial has no figures in the summary, but the search needs them.
+        result = result_of(self.run, self._plan, point, Ledger(self.run))._replace(
+            point=replace(point, use="probe")
+        )
+        seen = result.outcome.provenance
+        self.simulated |= bool(seen and seen.simulated)
+        only_its_own = replace(self._plan, servers={point.server: self.space.servers[point.server]})
+        return Reading(rows_of(only_its_own, [result])[0], seen.ended_s - seen.started_s if seen else 0)
+
+    def measure(
+        self,
+        candidate: Candidate,
+        load: Load,
+        *,
+        repeat: int = 1,
+        share: float | None = None,
+        limit_s: float | None = None,
+    ) -> Reading:
+        point = (
+            self.space.trial(candidate, load, share) if share else self.space.point(candidate, load, repeat)
+        )
+        return self._read(replace(point, deadline_s=min(point.deadline_s, limit_s or point.deadline_s)))
+
+    def evaluate(self, candidate: Candidate, repeat: int) -> list[Reading]:
+        return [self._read(point) for point in self.space.evals(candidate, repeat)]
+
+    def insist(self, reading: Reading) -> None:
+        point = self.points[reading.row.folder]
+        if reading.row.status == "failed" and self._capture(point, self.space.servers[point.server]):
+            raise Retrace
+        raise Unfinished(f"{point.folder}: {reading.trouble()}")
+
+
+class Retrace(Exception):
+    """A failure that had stopped the search was measured again."""
+
+
+def _settled(standing: Standing) -> bool:
+    return bool(standing.completed) or standing.reason not in _TRIED_AGAIN

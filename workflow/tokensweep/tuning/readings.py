@@ -1,0 +1,59 @@
+"""What a search asks of whoever measures for it, and what it gets back."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from tokensweep.resolve.candidates import Candidate
+from tokensweep.spec.measurement import Load
+from tokensweep.spec.tuning import Figure, more_is_better
+from tokensweep.summarize.row import Row
+from tokensweep.summarize.wording import figure, one_line
+
+
+class Unfinished(Exception):
+    """The next point has not been measured. What was decided before it stands."""
+
+
+class Reading(NamedTuple):
+    row: Row
+    # In the allocation, warm-up included.
+    seconds: float = 0
+
+    def trouble(self) -> str | None:
+        if self.row.valid:
+            return None
+        if self.row.reason == "deadline":
+            return "ran past its time limit"
+        return f"{self.row.reason}: {one_line(self.row.message or '')}".rstrip(": ")
+
+    def misses(self, slo: Mapping[Figure, float], slack: float = 1) -> list[str]:
+        if trouble := self.trouble():
+            return [trouble]
+        found = []
+        for name, limit in slo.items():
+            value = getattr(self.row, name)
+            if value is None:
+                found.append(f"{name} was not measured")
+            elif value * slack < limit if more_is_better(name) else value > limit * slack:
+                found.append(f"{name} is {figure(value)}, {'under' if value < limit else 'over'} {limit:g}")
+        return found
+
+
+class Bench(Protocol):
+    """Answers from the evidence, or by measuring. So a search that is run again retraces its steps."""
+
+    def measure(
+        self,
+        candidate: Candidate,
+        load: Load,
+        *,
+        repeat: int = 1,
+        share: float | None = None,
+        limit_s: float | None = None,
+    ) -> Reading:
+        """`share` makes it a trial."""
+
+    def evaluate(self, candidate: Candidate, repeat: int) -> list[Reading]: ...
+
+    def insist(self, reading: Reading) -> None:
+        """The search cannot go on past this failure. Raises `Unfinished`, and a rerun tries the point again."""
