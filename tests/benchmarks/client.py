@@ -60,7 +60,8 @@ def cost_of(argv, work, env=None):
                 memory.append(sum(process.memory_full_info().pss for process in tree) / 1e6)
         time.sleep(0.02)
     # Exit 1 is a point that tokensweep calls invalid, whose cost and errors are still wanted.
-    assert os.waitstatus_to_exitcode(ended[1]) in (0, 1), (work / "client.log").read_text()
+    allowed = (0, 1) if BIN / "tokensweep" in argv else (0,)
+    assert os.waitstatus_to_exitcode(ended[1]) in allowed, (work / "client.log").read_text()
     return Cost(time.time() - began_s, max(ended[2].ru_utime + ended[2].ru_stime, sum(used.values())), memory)
 
 
@@ -165,12 +166,16 @@ def prompts(clients, _):
             began_s = time.time()
             cost = cost_of(argv, clients.work, {"TOKENSWEEP_CACHE": str(clients.work / "empty")})
             seen = server.seen()
-        assert len({str(request["body"]["prompt"]) for request in seen}) == count
-        took_s[name] = (max(request["received_s"] for request in seen) - began_s, cost.cpu_s)
-    print(f"| {count:,} prompts of {isl:,} tokens | Made and sent, s | To the Rust client's | CPU, s |")
-    print("|---" * 4 + "|")
-    for name, (wall_s, cpu_s) in took_s.items():
-        print(f"| {name} | {wall_s:.2f} | {wall_s / next(iter(took_s.values()))[0]:.2f}x | {cpu_s:.2f} |")
+        assert len(seen) == count
+        distinct = len({request["body"]["prompt"] for request in seen})
+        took_s[name] = (max(request["received_s"] for request in seen) - began_s, cost.cpu_s, distinct)
+    print(
+        f"| {count:,} prompts of {isl:,} tokens | Made and sent, s | To the Rust client's | CPU, s | Distinct |"
+    )
+    print("|---" * 5 + "|")
+    for name, (wall_s, cpu_s, distinct) in took_s.items():
+        ratio = wall_s / next(iter(took_s.values()))[0]
+        print(f"| {name} | {wall_s:.2f} | {ratio:.2f}x | {cpu_s:.2f} | {distinct:,} |")
 
 
 def soak(clients, options):
@@ -235,7 +240,7 @@ def agreement(clients, _):
         cost_of(clients.bench(url, "--isl", 8, "--osl", 2, "--concurrency", 4, "--requests", 4), clients.work)
         for seed in range(3):
             flags = ["--random-input-len", 32, "--random-output-len", 24, "--seed", seed]
-            flags += ["--num-prompts", 4, "--max-concurrency", 4]
+            flags += ["--num-prompts", 4, "--max-concurrency", 4, peers.FOR_LLAMA_CPP]
             cost_of(
                 peers.rust_command(clients.store, url, clients.tokenizer, clients.out, *flags), clients.work
             )

@@ -32,7 +32,8 @@ def test_the_simulated_server_its_name_and_its_key(tmp_path, monkeypatch):
         assert "the-key" not in server.record.read_text()
 
 
-def test_a_chat_only_server_without_a_model_list():
+@pytest.mark.parametrize("pages", [{}, {"/v1/models": (200, b'{"data": [{"id": "unknown"}]}')}])
+def test_a_chat_only_server_that_names_no_model(pages):
     def script(request):
         if "messages" in request.body:
             yield (
@@ -43,7 +44,7 @@ def test_a_chat_only_server_without_a_model_list():
     def only_chat(request):
         return script(request) if "chat" in request.path else [b"HTTP/1.1 404 No\r\n\r\n", None]
 
-    with scripted(only_chat) as url:
+    with scripted(only_chat, pages=pages) as url:
         assert probe(Target(url=url, model="m"), 60) == Facts()
 
 

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.client.peers import rust_command
+from tests.client.peers import FOR_LLAMA_CPP, rust_command
 from tests.evals.llamacpp import real_server
 
 
@@ -24,7 +24,7 @@ def test_llama_cpp_counts_what_was_asked_for(bench, url, api):
 @pytest.mark.slow
 def test_the_rust_client_agrees_on_the_counts(bench, url, store, tokenizer_folder, tmp_path):
     flags = ["--random-input-len", 64, "--random-output-len", 16, "--num-prompts", 8, "--max-concurrency", 4]
-    subprocess.run(rust_command(store, url, tokenizer_folder, tmp_path, *flags), check=True)
+    subprocess.run(rust_command(store, url, tokenizer_folder, tmp_path, *flags, FOR_LLAMA_CPP), check=True)
     theirs = json.loads((tmp_path / "result.json").read_text())
     ours = bench(url, isl=64, osl=16, requests=8, concurrency=4, stall_timeout=300)["tokens"]
     assert (ours["input"], ours["output"]) == (theirs["total_input_tokens"], theirs["total_output_tokens"])

@@ -144,6 +144,12 @@ def test_tokens_without_text_still_take_time():
     assert (only.error, only.first_s) == (None, 1)
 
 
+def test_an_empty_opening_chunk_is_a_token_only_if_the_count_needs_it():
+    parts = [token(""), token(""), token(), token(finish="length")]
+    assert [events(*parts, usage(count), DONE).first_s for count in (2, 3, 4)] == [3, 2, 1]
+    assert events(*parts[1:], usage(6), DONE).first_s == 2
+
+
 def test_half_a_surrogate_pair_is_text():
     assert events(b'data: {"choices": [{"text": "\\ud83e"}]}\n\n', DONE).chunks == 1
 

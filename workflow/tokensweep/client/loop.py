@@ -35,7 +35,7 @@ _TICK_S = 0.1
 _UNREAD_S = 1.0
 _DECODE_AT, _DECODE_BY = 16, 64
 _TAIL_CHUNKS = 3
-_MOST_LOW_WATER = 16 << 10
+_MOST_LOW_WATER = 12 << 10
 _MOST_CLOSING = 64
 _MOST_FAILURES_IN_A_ROW = 1000
 
@@ -105,7 +105,7 @@ class _Loop:
                     tick_s = now_s
                     self.tick(now_s)
                 self.serve_first()
-                if not (self.serve_rest() | self.turn_over() or self.catch_up()):
+                if not (self.serve_rest() | self.turn_over() or self.decode_batch(self.undecoded)):
                     self.wait()
             for stream in list(self.active):
                 self.read(stream, 0.0)
@@ -137,14 +137,18 @@ class _Loop:
         self.rest_seen_s += watched_s
 
     def serve_first(self) -> None:
-        seen_s, self.first_seen_s = self.first_seen_s, time.time()
-        self.longest_stall_s = max(self.longest_stall_s, self.first_seen_s - seen_s)
-        # Every read comes before any decoding, which takes several times as long.
-        ready = [key.data for key, _ in self.first.select(0)]
-        for stream in [stream for stream in ready if self.receive(stream, time.time() - seen_s)]:
-            self.decode(stream)
-        while self.held and self.held[0][0] <= time.time():
-            self.advance(heapq.heappop(self.held)[2])
+        """Reading comes before decoding, which takes several times as long."""
+        fresh: deque[Stream] = deque()
+        while True:
+            seen_s, self.first_seen_s = self.first_seen_s, time.time()
+            self.longest_stall_s = max(self.longest_stall_s, self.first_seen_s - seen_s)
+            for key, _ in self.first.select(0):
+                if self.receive(key.data, time.time() - seen_s):
+                    fresh.append(key.data)
+            while self.held and self.held[0][0] <= time.time():
+                self.advance(heapq.heappop(self.held)[2])
+            if not (self.decode_batch(fresh) and fresh):
+                return
 
     def breathe(self) -> None:
         if time.time() - self.first_seen_s > _BATCH_S:
@@ -184,11 +188,10 @@ class _Loop:
             worked, now_s = True, time.time()
         return worked
 
-    def catch_up(self) -> bool:
-        """Work for when there is slack."""
-        worked, began_s = bool(self.undecoded), time.time()
-        while self.undecoded and 0 <= time.time() - began_s < _BATCH_S:
-            self.decode(self.undecoded.popleft())
+    def decode_batch(self, streams: deque[Stream]) -> bool:
+        worked, began_s = bool(streams), time.time()
+        while streams and 0 <= time.time() - began_s < _BATCH_S:
+            self.decode(streams.popleft())
         return worked
 
     def open(self, request: Request) -> None:
@@ -290,16 +293,17 @@ class _Loop:
         elif reply.chunks and not before:
             # By lot, and not first come: the first of a wave see more of the others' prefill.
             reply.timed = not stream.kernel_stamped or self.sample.random() * self.peak < self.timed_streams
-            stream.deferred, stream.opening_size = reply.timed, reply.size
+            stream.deferred, stream.opening = reply.timed, (reply.size, reply.chunks)
             self.watch(stream, self.rest)
-        elif not reply.timed and reply.chunks > 1:
+        elif not reply.timed and reply.chunks > stream.opening[1]:
             self.set_low_water(stream)
 
     def set_low_water(self, stream: Stream) -> None:
         reply = stream.reply
         chunks_left = stream.request.max_tokens / self.tokens_per_chunk - reply.chunks - _TAIL_CHUNKS
-        chunk_bytes = (reply.size - stream.opening_size) / (reply.chunks - 1)
-        mark = max(1, min(int(0.75 * chunks_left * chunk_bytes), _MOST_LOW_WATER))
+        chunk_bytes = (reply.size - stream.opening[0]) / (reply.chunks - stream.opening[1])
+        # By lot, or the streams of one wave would all wake in the same step.
+        mark = max(1, int(min(chunks_left * chunk_bytes, _MOST_LOW_WATER) * self.sample.uniform(0.6, 0.95)))
         if mark != stream.low_water:
             stream.low_water = mark
             stream.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
@@ -312,7 +316,7 @@ class _Loop:
         row, reply = stream.row(), stream.reply
         if reply.error:
             row.message = quoted(reply.message, self.endpoint.target)
-        self.table.add(row, reply.gaps_s if row.status == "completed" else ())
+        self.table.add(row, reply.gaps_s if reply.timed and row.status == "completed" else ())
         del self.active[stream]
         if row.status == "completed":
             self.closing.append(stream.connection.sock)

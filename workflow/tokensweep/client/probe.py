@@ -66,7 +66,8 @@ def identify(target: Target, timeout_s: float) -> Facts:
         models = msgspec.json.decode(data, type=_Models).data
     except ValueError:
         return Facts()
-    names = [model.id for model in models]
+    # SGLang's router says `unknown` for workers that are not SGLang's.
+    names = [model.id for model in models if model.id != "unknown"]
     ours = next((model for model in models if model.answers_to(target.model)), None)
     if ours:
         return Facts(simulated=ours.owned_by == SIMULATOR, context_tokens=ours.max_model_len, models=names)

@@ -206,18 +206,29 @@ class Reply:
         self.last_s = stamp_s
         self.chunks += count
 
+    def _place_unseen_tokens(self) -> None:
+        """Special tokens, and parts of a character, have no text. Only the count shows that they came."""
+        unseen = (self.usage.completion_tokens or 0) - self.chunks
+        closing = [self._finish_s] if self._finish_s and unseen > 0 else []
+        if self.first_s is None or self.last_s is None:
+            if 0 < unseen <= len(times := self._blanks_s + closing):
+                self.first_s, self.last_s = times[0], times[-1]
+                self.chunks = self.blank_chunks = len(times)
+            return
+        self.last_s = max([self.last_s, *closing])
+        unseen -= bool(closing) and self.finish_reason == "stop"
+        # One empty chunk before chunks of several tokens may be a greeting, and proves nothing.
+        if unseen > 0 and len(self._blanks_s) >= min(unseen, 2):
+            opening = self._blanks_s[-unseen:]
+            self.first_s = opening[0]
+            self.chunks += len(opening)
+            self.blank_chunks += len(opening)
+
     def _conclude(self, *, whole: bool) -> None:
         if self.ended:
             return
-        status, counted = self._http.status, self.usage.completion_tokens or 0
-        opening = self._opening.decode(errors="replace")
-        # Special tokens, and parts of a character, have no text. The last may come with the finish reason.
-        hidden = self._blanks_s + ([self._finish_s] if self._finish_s else [])
-        if not self.chunks and 0 < counted <= len(hidden):
-            self.first_s, self.last_s = hidden[0], hidden[-1]
-            self.chunks = self.blank_chunks = len(hidden)
-        elif self.chunks and counted > self.chunks and self._finish_s:
-            self.last_s = max(self._finish_s, self.last_s or 0)
+        self._place_unseen_tokens()
+        status, opening = self._http.status, self._opening.decode(errors="replace")
         if not status:
             self.fail("connection_lost", "the server closed the connection without a reply")
         elif status != 200:

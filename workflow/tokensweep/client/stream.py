@@ -27,9 +27,9 @@ class Stream:
         # Past its first token, with every gap timed and decoding put off.
         self.deferred = False
         self.low_water = 1
-        # The selector that watches it, and the reply's size once its first token had come.
+        # The selector that watches it, and the reply's bytes and chunks once its first token had come.
         self.watcher: Any = None
-        self.opening_size = 0
+        self.opening = (0, 0)
 
     def decode(self) -> None:
         reply, tls = self.reply, self.connection.tls
