@@ -57,5 +57,3 @@ evals:
     server:
       args:
         speculative-config: {rejection_sample_method: block, enable_adaptive_verification: true}
-
-power: off

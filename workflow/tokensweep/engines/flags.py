@@ -6,12 +6,15 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
+import msgspec
+
 from tokensweep.errors import KeyProblem
-from tokensweep.spec.expressions import render
+from tokensweep.spec.expressions import has_expression, render
 
 Flags = dict[str, Any]
 Key = tuple[str | int, ...]
 
+_JSON = msgspec.json.Encoder(order="sorted")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([kKmM]?)")
 _UNITS = {"": 1, "k": 1000, "K": 1 << 10, "m": 1000_000, "M": 1 << 20}
 
@@ -62,14 +65,12 @@ def read_flags(
             raise KeyProblem((*at, key), f"--{name} is given twice, in two spellings. Keep one")
         if name in owned:
             raise KeyProblem((*at, key), f"tokensweep sets --{name} itself. Remove it")
-        flags[name] = value if isinstance(value, int | float) else evaluated(value, variables, (*at, key))
+        flags[name] = evaluated(value, variables, (*at, key)) if has_expression(value) else value
     return flags
 
 
 def word(value: Any) -> str:
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return str(value)
+    return value if isinstance(value, str) else _JSON.encode(value).decode()
 
 
 def command_line(flags: Mapping[str, Any]) -> list[str]:

@@ -205,7 +205,8 @@ def _balancer(boot: Boot, public: Listener, replicas: list[Listener]) -> Process
     return Process(
         name="nginx",
         role="frontend",
-        argv=["nginx", "-e", "stderr", "-c", "@files@/nginx.conf"],
+        # Under a shell that stays: nginx overwrites its own environment, by which a job knows its processes.
+        argv=["sh", "-c", '"$@"; exit', "sh", "nginx", "-e", "stderr", "-c", "@files@/nginx.conf"],
         image=boot.site.images.get("nginx"),
         node=public.node,
         files={"nginx.conf": settings},

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tokensweep.spec.server import Location, Packing, Placement, WorkerRole
+from tokensweep.spec.server import MAX_GPUS, Location, Packing, Placement, WorkerRole
 
 
 class Demand(NamedTuple):
@@ -38,6 +38,8 @@ def place_workers(demands: Iterable[Demand], gpus_per_node: int, packing: Packin
         span = max(1, -(-gpus // gpus_per_node))
         if gpus % span:
             raise ValueError(f"a {role} worker's {gpus} GPUs do not divide evenly over {span} nodes")
+        if count * gpus > MAX_GPUS:
+            raise ValueError(f"the {role} workers have {count * gpus:,} GPUs, and the limit is {MAX_GPUS:,}")
         for index in range(count):
             apart = packing == "spread" or (packing == "by-role" and index == 0)
             if occupied and (apart or used + gpus > gpus_per_node):

@@ -161,7 +161,7 @@ def _add_processes(boot: Boot, engine: Engine, groups: list[Group]) -> dict[str,
 
 def _flat(prefix: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {
-        f"{prefix}.{key}": word(value) if isinstance(value, dict | list) else value
+        f"{prefix}.{key}": word(value) if isinstance(value, (dict, list)) else value
         for key, value in settings.items()
     }
 

@@ -22,7 +22,7 @@ from tokensweep.spec.site import Site
 
 # Not `.yaml`, which would make it one of the folder's recipes.
 SITE_ENTRIES = "site-entries.txt"
-_LONGEST_NAME = 110
+_LONGEST_NAME = 120
 
 
 class Source(NamedTuple):
@@ -57,7 +57,7 @@ def _name(stem: str, suffix: str) -> str:
     return (
         name
         if len(name.encode()) <= _LONGEST_NAME
-        else f"{name[-60:].lstrip('-.+=')}-{fingerprint(name)[:8]}"
+        else f"{name[-100:].lstrip('-.+=')}-{fingerprint(name)[:8]}"
     )
 
 

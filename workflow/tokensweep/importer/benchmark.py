@@ -36,11 +36,6 @@ def _fixed(job: Job) -> dict[str, Any]:
     chat = job.get(bool, "benchmark.use_chat_template") is not False
     job.skip("benchmark.reuse_http_connections", "benchmark.export_node_metrics", "benchmark.tokenizer_mode")
     job.skip("benchmark.custom_tokenizer", "benchmark.dataset_name")
-    if rate and math.isfinite(rate):
-        raise job.refusal(
-            "benchmark.req_rate",
-            "a limit on both rate and concurrency cannot be carried over. Remove it, or set it to inf",
-        )
     if chat:
         job.notes.append(
             "sa-bench applies the chat template itself. With `api: chat`, the server applies it."
@@ -52,6 +47,7 @@ def _fixed(job: Job) -> dict[str, Any]:
         "range_ratio": 0.8 if ratio is None else ratio,
         "api": "chat" if chat else "completions",
         "concurrency": _concurrencies(job),
+        "max_rate": rate if rate and math.isfinite(rate) else None,
         "requests": _per_stream(job, "num_prompts_mult", 10),
         "warmup": _per_stream(job, "num_warmup_mult", 2),
     }

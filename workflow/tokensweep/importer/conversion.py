@@ -96,7 +96,7 @@ def _server(job: Job, gpu: str | None) -> dict[str, Any]:
     schema = job.get(int, "schema") or 1
     if schema > 2:
         raise job.refusal("schema", f"schemas 1 and 2 can be imported, not {schema}")
-    engine, per_node = read_engine(job), job.get(int, "resources.gpus_per_node") or 4
+    engine, per_node = read_engine(job), job.count("resources.gpus_per_node", least=1) or 4
     roles, declared = read_roles(job, engine, per_node)
     nodes, packing = booked_nodes(job, roles, declared, per_node)
     patience_s = (job.get(int, "health_check.max_attempts") or 180) * (

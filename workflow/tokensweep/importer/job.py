@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from tokensweep.errors import InputError
+from tokensweep.spec.server import MAX_GPUS
 
 T = TypeVar("T")
 
@@ -50,6 +51,11 @@ class Job:
         except ValueError:
             pass
         raise self.refusal(" or ".join(paths), f"expected {_KINDS.get(kind, 'text')}, found {value!r:.60}")
+
+    def count(self, *paths: str, least: int = 0, most: int = MAX_GPUS) -> int | None:
+        if (value := self.get(int, *paths)) is not None and not least <= value <= most:
+            raise self.refusal(" or ".join(paths), f"expected {least} to {most:,}, found {value}")
+        return value
 
     def mapping(self, *paths: str) -> dict[str, Any]:
         return self.get(dict, *paths) or {}

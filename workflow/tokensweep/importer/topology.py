@@ -124,7 +124,10 @@ def read_placement(
     job: Job, server: dict[str, Any], per_node: int, nodes: int, packing: Packing, *, spare_services: bool
 ) -> dict[str, Any]:
     demands = [Demand(name, role["workers"], role["gpus"]) for name, role in server["roles"].items()]
-    workers, packed = (place_workers(demands, per_node, how) for how in (packing, "packed"))
+    try:
+        workers, packed = (place_workers(demands, per_node, how) for how in (packing, "packed"))
+    except ValueError as error:
+        raise job.refusal("resources or roles", str(error)) from None
     # Decode starts on a fresh node only if the job has one for it.
     if workers == packed or (packing == "by-role" and workers[-1].nodes[-1] >= nodes):
         workers, packing = packed, "packed"

@@ -1,12 +1,12 @@
 """A job's engine and roles."""
 
-import json
 from typing import Any
 
 from tokensweep.engines import command, vllm
-from tokensweep.engines.flags import flag_name
+from tokensweep.engines.flags import BadFlag, flag_name, json_flag
 from tokensweep.engines.render import ENGINES
 from tokensweep.importer.job import Job
+from tokensweep.spec.server import MAX_WORKERS
 
 # Ours, and srt-slurm's short name.
 ROLES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
@@ -86,9 +86,9 @@ def read_roles(job: Job, engine: str, per_node: int) -> tuple[dict[str, dict[str
     for role, short in ROLES.items():
         at = f"roles.{short}"
         colocated = job.peek(f"{at}.nodes") == "colocate" and job.take(f"{at}.nodes")
-        nodes = 0 if colocated else job.get(int, f"resources.{short}_nodes", f"{at}.nodes")
-        workers = job.get(int, f"resources.{short}_workers", f"{at}.workers")
-        gpus = job.get(int, f"resources.gpus_per_{short}", f"{at}.gpus")
+        nodes = 0 if colocated else job.count(f"resources.{short}_nodes", f"{at}.nodes")
+        workers = job.count(f"resources.{short}_workers", f"{at}.workers", most=MAX_WORKERS)
+        gpus = job.count(f"resources.gpus_per_{short}", f"{at}.gpus")
         args = job.mapping(f"backend.{engine}_config.{role}", f"{at}.args")
         env = job.mapping(f"backend.{role}_environment", f"{at}.env")
         extra = job.words(f"backend.{role}_extra_args", f"{at}.extra_args")
@@ -203,7 +203,10 @@ def free_fixed_ports(job: Job, roles: dict[str, dict[str, Any]]) -> None:
     for role in roles.values():
         args = role["args"]
         job.left_out += [f"--{name}" for name in _FIXED_PORTS if args.pop(name, None)]
-        if isinstance(text := args.get("kv-events-config"), str):
-            args["kv-events-config"] = json.loads(text)
-            if args["kv-events-config"].pop("endpoint", None):
-                job.left_out.append("the endpoint in --kv-events-config")
+        try:
+            events = json_flag(args, "kv-events-config")
+        except BadFlag as bad:
+            raise job.refusal(bad.name, bad.message) from None
+        if events.pop("endpoint", None):
+            args["kv-events-config"] = events
+            job.left_out.append("the endpoint in --kv-events-config")

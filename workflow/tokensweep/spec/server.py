@@ -170,7 +170,7 @@ class ServerSpec(Strict):
         Frontend | None, BeforeValidator(_as_frontend, json_schema_input_type=Frontend | FrontendKind | None)
     ] = Field(
         None,
-        description="A kind, or its settings. Default: `direct` for one worker, else the engine's own router.",
+        description="A kind, or its settings. Default: `direct` for one worker, else the engine's router.",
     )
     placement: Placement = Field(default_factory=Placement, description="What runs on which node.")
     services: dict[Word, Service] = Field(
