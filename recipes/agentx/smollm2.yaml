@@ -1,4 +1,5 @@
 # A rehearsal of AgentX on the CPU: three made-up sessions, played by each client.
+name: smollm2-agentx
 model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac

@@ -22,10 +22,10 @@ def _conversation(draw, t, turns, peak, first_id, ids_text):
     return requests
 
 
-def write_large_corpus(path, traces=393):
+def write_large_corpus(path, numbers=range(393)):
     draw = random.Random(0)
     with path.open("w") as file:
-        for number in range(traces):
+        for number in numbers:
             ids_text = []
             turns = 2000 if number == 0 else draw.randint(20, 228)
             peak = LONGEST_BLOCKS if number % 40 == 0 else draw.randint(3800, 15_300)

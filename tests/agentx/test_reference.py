@@ -194,9 +194,7 @@ def test_both_clients_send_the_same_workload(traces, request, tmp_path, store, t
         for run in (ours, theirs)
     )
     ratios = mine / other
-    print(
-        f"{len(both)} prompts, {ratios.min():.4f} to {ratios.max():.4f} times as long; {len(measured)} replies"
-    )
+    print(f"{len(both)} prompts, {ratios.min():.4f} to {ratios.max():.4f} times as long")
     # Its prompts come out short by a few tokens for each block, which only evens out over many blocks.
     assert mine == pytest.approx(other, rel=0.02, abs=48)
     assert mine.sum() == pytest.approx(other.sum(), rel=0.02)
@@ -227,7 +225,7 @@ def test_a_sweep_plays_the_real_model_with_each_client(sweep):
         ("reference", "valid"),
     ]
     for client in ("native", "reference"):
-        point = sweep.read(f"smollm2/{client}/c2/point.json")
+        point = sweep.read(f"smollm2-agentx/{client}/c2/point.json")
         tokens = point["details"]["agentx"]["request_metrics"]["tokens"]
         assert tokens["output_actual"] == tokens["output_expected"] != {}
         assert point["cached_token_share"] > 0

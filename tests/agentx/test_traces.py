@@ -51,6 +51,8 @@ def test_a_file_with_a_bom_crlf_and_blank_lines_equals_the_folder(tmp_path):
         (request(1, [1]) | {"in": -3}, r"requests\[1\]\.in"),
         (request(1, [1]) | {"out": "many"}, r"requests\[1\]\.out"),
         (request(1, [1]) | {"in": 10**12}, r"<= 20000000"),
+        (request(1, [1]) | {"in": 64.5}, r"requests\[1\]\.in"),
+        (request(1, [1]) | {"api_time": "NaN"}, r"requests\[1\]\.api_time"),
         (request(1, [1]) | {"colour": 1}, "unknown field `colour`"),
         ({"type": "n", "t": 1, "model": "m", "out": 1}, "missing required field `in`"),
         (request(1, ["x"]), r"requests\[1\]\.hash_ids"),
@@ -84,6 +86,11 @@ def test_a_file_that_holds_no_traces_is_refused(tmp_path, name, content, said):
     (save(tmp_path / "traces") / name).write_bytes(content)
     with pytest.raises(InputError, match=said):
         index_of(tmp_path / "traces", tmp_path / "index")
+
+
+def test_whole_numbers_may_have_a_decimal_point(tmp_path):
+    as_floats = json.loads(json.dumps(busy_session("a")), parse_int=float)
+    assert trees_of(tmp_path, as_floats) == trees_of(tmp_path, busy_session("a"))
 
 
 def test_an_oversized_trace_is_refused(tmp_path, monkeypatch):

@@ -134,7 +134,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         if not traces.exists():
-            write_large_corpus(traces := work / "few.jsonl", traces=4)
+            write_large_corpus(traces := work / "few.jsonl", range(1, 5))
         # Cold caches still hold what is installed or downloaded: the environment and the tokenizer.
         kept = Store(work / "pins", {"cache": str(ROOT / ".venv" / "test-cache")})
         (work / "cache").mkdir()

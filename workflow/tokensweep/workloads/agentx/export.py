@@ -19,22 +19,22 @@ SUMMARY = "profile_export_aiperf.json"
 T = TypeVar("T")
 
 
-class _Value(Struct, Generic[T]):
+class _Value(Struct, Generic[T], frozen=True):
     value: T | None = None
 
 
 class _Metrics(Struct, kw_only=True):
     """Times are in milliseconds."""
 
-    time_to_first_token: _Value[float] = field(default_factory=_Value)
-    time_to_first_output_token: _Value[float] = field(default_factory=_Value)
-    request_latency: _Value[float] = field(default_factory=_Value)
-    full_decode_duration: _Value[float] = field(default_factory=_Value)
-    inter_chunk_latency: _Value[list[float]] = field(default_factory=_Value)
-    input_sequence_length: _Value[int] = field(default_factory=_Value)
-    output_sequence_length: _Value[int] = field(default_factory=_Value)
-    usage_prompt_cache_read_tokens: _Value[int] = field(default_factory=_Value)
-    osl_mismatch_diff_pct: _Value[float] = field(default_factory=_Value)
+    time_to_first_token: _Value[float] = _Value()
+    time_to_first_output_token: _Value[float] = _Value()
+    request_latency: _Value[float] = _Value()
+    full_decode_duration: _Value[float] = _Value()
+    inter_chunk_latency: _Value[list[float]] = _Value()
+    input_sequence_length: _Value[int] = _Value()
+    output_sequence_length: _Value[int] = _Value()
+    usage_prompt_cache_read_tokens: _Value[int] = _Value()
+    osl_mismatch_diff_pct: _Value[float] = _Value()
 
 
 class _Request(Struct, kw_only=True):
@@ -54,7 +54,7 @@ class _Record(Struct):
     error: dict[str, Any] | None = None
 
 
-class _Total(Struct):
+class _Total(Struct, frozen=True):
     avg: float | None = None
     sum: float | None = None
     count: int | None = None
@@ -70,8 +70,8 @@ class _Summary(Struct, kw_only=True):
     was_cancelled: bool | None = None
     aiperf_version: str | None = None
     metadata: _Verdict = field(default_factory=_Verdict)
-    theoretical_prefix_cache_hit: _Total = field(default_factory=_Total)
-    skipped_context_overflow_count: _Total = field(default_factory=_Total)
+    theoretical_prefix_cache_hit: _Total = _Total()
+    skipped_context_overflow_count: _Total = _Total()
 
 
 def _after(instant_s: float | None, span: _Value[float]) -> float | None:

@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokensweep.errors import InputError
-from tokensweep.workloads.agentx.traces import Located, Request, Tokens, Trace, decode, documents
+from tokensweep.workloads.agentx.traces import Finite, Located, Request, Tokens, Trace, decode, documents
 
 
 class _Row(Struct, forbid_unknown_fields=True, gc=False):
-    timestamp: float
+    timestamp: Finite
     input_length: Tokens
     output_length: Tokens
     hash_ids: list[int]

@@ -23,6 +23,7 @@ T = TypeVar("T")
 Ids = NDArray[np.int64]
 Times = Literal["auto", "absolute", "relative"]
 Seconds = Annotated[float, Meta(ge=0, le=1e11)]
+Finite = Annotated[float, Meta(ge=-1e14, le=1e14)]
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 
 
@@ -33,7 +34,7 @@ class Request(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=Tr
     reply_tokens: Tokens = field(name="out")
     # Left as text: as Python integers, one long trace would take gigabytes.
     hash_ids: Raw = Raw(b"[]")
-    api_time: float | None = None
+    api_time: Finite | None = None
     think_time: float | None = None
     input_types: list[str] = []
     output_types: list[str] = []
@@ -51,7 +52,7 @@ class Subagent(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=T
     status: str
     models: list[str]
     requests: list[Request | Streamed]
-    duration_ms: float | None = None
+    duration_ms: Finite | None = None
     total_tokens: int | None = None
     tool_use_count: int | None = None
     tool_tokens: Tokens = 0
@@ -112,7 +113,8 @@ def _documents_of(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def decode(place: str, data: bytes, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(data, type=kind)
+        # Not strictly, so that a count may be 64.0, as pandas writes it.
+        return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
         name = re.search(rb'"id"\s*:\s*"([^"]{1,100})"', data)
         trace = f", trace {name[1].decode(errors='replace')}" if name else ""
@@ -124,7 +126,9 @@ def decode(place: str, data: bytes, kind: type[T]) -> T:
 
 def parse_ids(text: Raw, place: str) -> Ids:
     try:
-        return np.frombuffer(array.array("q", msgspec.json.decode(text, type=list[int])), np.int64)
+        return np.frombuffer(
+            array.array("q", msgspec.json.decode(text, type=list[int], strict=False)), np.int64
+        )
     except (msgspec.ValidationError, OverflowError) as error:
         raise InputError(f"{place}.hash_ids: expected a list of signed 64-bit integers ({error}).") from None
 
