@@ -1,6 +1,7 @@
 """Sweeps that go well on the test cluster, and what `doctor` says about it."""
 
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import pytest
 
 from tests.conftest import need
 from tests.sweeps import MODEL, REVISION, ROOT, SITE, Sweep, fixed, simulated, wait_for
+from tokensweep.cache.store import Store
+from tokensweep.prepare.job_python import job_python
 
 
 def files(sweep):
@@ -117,3 +120,30 @@ def test_doctor(slurm_sweep, cluster, tokenizer_folder):
     failed = {line[6:].partition(":")[0] for line in lines if line.startswith("fail")}
     assert failed == {"container runtime", "time limit", "GRES", "account", "Pyxis", "model", "image"}
     assert cluster.queue() == []
+
+
+@pytest.mark.slow
+def test_a_site_with_its_own_python_runs_the_job_in_an_environment_built_for_it(slurm_sweep, tmp_path):
+    python = {"path": str(Path(sys.executable).resolve()), "version": "{}.{}".format(*sys.version_info)}
+    slurm_sweep.site("h100", **SITE | {"python": python})
+    built = job_python(Store(tmp_path / "pins", {"python": python}))
+    announce = ["sh", "-c", 'echo "$1"; exec "$@"', "sh", *simulated()["command"]]
+    slurm_sweep.recipe(workloads={"w": fixed([1])}, server={"engine": "command", "command": announce})
+    slurm_sweep.run()
+    assert f"{built}\n" in next(slurm_sweep.results.rglob("server.log")).read_text()
+
+
+@pytest.mark.slow
+def test_wheels_for_another_architecture_are_fetched_here(tmp_path):
+    other, elf_machine = ("aarch64", 183) if platform.machine() == "x86_64" else ("x86_64", 62)
+    site = {"architecture": other, "python": {"path": "/usr/bin/python3.12", "version": "3.12"}}
+    python = job_python(Store(tmp_path / "pins", site))
+    assert python.readlink() == Path("/usr/bin/python3.12")
+    packages = python.parents[1] / "lib/python3.12/site-packages"
+    assert (packages / "snakemake_executor_plugin_slurm_jobstep").is_dir()
+    assert (packages / "tokensweep/serve/stage.py").is_file()
+    machines = set()
+    for library in packages.rglob("*.so"):
+        with library.open("rb") as file:
+            machines.add(file.read(20)[18])
+    assert machines == {elf_machine}

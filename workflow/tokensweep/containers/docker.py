@@ -17,7 +17,7 @@ _LOAD_THEN_RUN = (
 )
 # The daemon's containers are outside the job, and Slurm's SIGKILL leaves no time for `rm`. So the container
 # ends itself when the client's standard input closes.
-_RUN_UNTIL_EOF = 'exec 3<&0; (cat <&3 >/dev/null; kill -9 -1) & exec "$@" </dev/null 3<&-'
+_RUN_UNTIL_EOF = 'exec 3<&0; (cat <&3 >/dev/null; kill -9 $$) & exec "$@" </dev/null 3<&-'
 
 
 def _name_in(archive: str) -> str:

@@ -109,7 +109,7 @@ def check_from_node(site: dict[str, Any], needs_runtime: bool) -> list[Finding]:
         for lock in locks:
             stack.enter_context(try_lock(lock))
         store = Store(trials[0] / "pins", site)
-        python = str(job_python(store)) if store.interpreter.foreign else sys.executable
+        python = str(job_python(store)) if site["python"] else sys.executable
         question = json.dumps([site, list(map(str, locks)), needs_runtime])
         argv = ["srun", *_booking(site["slurm"], 1), "--ntasks=1", "--time=5", "--job-name=tokensweep-doctor"]
         job = stack.enter_context(

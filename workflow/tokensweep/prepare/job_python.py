@@ -1,4 +1,4 @@
-"""tokensweep itself, with Snakemake, for compute nodes of another architecture."""
+"""tokensweep itself, with Snakemake, for compute nodes that have a Python of their own."""
 
 import shutil
 from importlib.metadata import distributions, requires

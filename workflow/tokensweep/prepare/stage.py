@@ -21,7 +21,7 @@ def prepare(job: Job) -> None:
         _check_aliases(order)
         store = Store(job.run.pins, order.site)
         fill(order, store, order.points, list(order.servers.values()))
-        if store.interpreter.foreign:
+        if order.site["python"]:
             order.python = str(job_python(store))
     except (Fault, InputError) as error:
         job.fail(getattr(error, "reason", "bad_input"), str(error), order.points)

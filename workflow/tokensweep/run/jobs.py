@@ -32,7 +32,7 @@ class Order(Stored, kw_only=True):
     slurm_conf: str | None = None
     # The rest comes from `prepare`. Pins and assets are by server fingerprint, and by point key.
     pins: dict[str, dict[str, str]] = {}
-    # For compute nodes of another architecture.
+    # Where the site names a Python for its compute nodes.
     python: str | None = None
     assets: dict[str, dict[str, str]] = {}
 

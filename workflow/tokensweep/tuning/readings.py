@@ -56,4 +56,4 @@ class Bench(Protocol):
     def evaluate(self, candidate: Candidate, repeat: int) -> list[Reading]: ...
 
     def insist(self, reading: Reading) -> None:
-        """The search cannot go on past this failure. Raises `Unfinished`, and a rerun tries the point again."""
+        """The search cannot go on past this failure. Raises, and a rerun tries the point again."""

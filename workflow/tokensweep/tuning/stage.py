@@ -42,8 +42,8 @@ def _describe_limit(limit: Limit, result: SearchResult) -> None:
     result.passing, result.failing = (size(load) if load else None for load in (passing, failing))
     why = f"{_name(failing)} fails: {'; '.join(limit.probes[failing].misses(slo))}" if failing else ""
     if passing:
-        found = f"The highest load {'that meets' if result.finished else 'seen to meet'} the SLOs is {_name(passing)}"
-        result.headline = f"{found}; {why or 'nothing higher was tried'}."
+        found = f"The highest load {'that meets' if result.finished else 'seen to meet'} the SLOs"
+        result.headline = f"{found} is {_name(passing)}; {why or 'nothing higher was tried'}."
     else:
         result.headline = f"No load meets the SLOs; {why}." if failing else "No load has been measured."
     for load, reading in sorted(limit.probes.items(), key=lambda item: size(item[0])):
