@@ -88,22 +88,30 @@ def test_prefill_and_decode_through_the_vllm_router(fleet, cluster, tmp_path):
     assert_clean(fleet, cluster)
 
 
-def test_a_worker_that_dies_mid_point_is_named_and_the_rerun_measures_only_the_rest(fleet, cluster, tmp_path):
-    fault = ("--fault", "die", "--fault-max-tokens", 11, "--fault-if", tmp_path / "armed")
+def test_a_worker_killed_mid_point_is_named_and_the_rerun_measures_only_the_rest(fleet, cluster, tmp_path):
+    fault = ("--fault", "stall", "--fault-max-tokens", 11, "--fault-if", tmp_path / "armed")
     (tmp_path / "armed").touch()
     workloads = {"first": fixed([2]), "second": fixed([2], osl=11, warmup=0)}
     server = split_server(tmp_path, "sglang-router", *fault)
     server["roles"]["decode"]["workers"] = 1
     fleet.recipe(server=server, workloads=workloads)
-    output = fleet.run(expect=1)
+    running, record = fleet.start(), tmp_path / "prefill.jsonl"
+    wait_for(lambda: record.exists() and '"max_tokens":11' in record.read_text())
+    (tmp_path / "armed").unlink()
+    (decode,) = [
+        process
+        for process in fleet.strays()
+        if process.cmdline()[1:4] == ["-m", "tokensweep", "simulate"] and "--fault" in process.cmdline()
+    ]
+    decode.kill()
+    assert running.wait(200) == 1
     assert [row["status"] for row in fleet.rows()] == ["valid", "failed"]
-    for text in (output, (fleet.results / "report.html").read_text()):
-        assert "decode-0 on n2" in text
+    for text in (fleet.log.read_text(), (fleet.results / "report.html").read_text()):
+        assert "decode-0 on n2 was killed" in text
         assert "decode-0.log" in text
     assert_clean(fleet, cluster)
 
     kept, boots = fleet.evidence(), fleet.boots()
-    (tmp_path / "armed").unlink()
     fleet.run()
     assert [row["status"] for row in fleet.rows()] == ["valid", "valid"]
     assert kept.items() < fleet.evidence().items()

@@ -83,10 +83,12 @@ def test_both_schemas_give_the_same_server(imported, tmp_path):
     server = only_server(plan)
     assert (server.nodes, server.gpus, server.served_name) == (4, {"prefill": 4, "decode": 8}, "org/tiny")
     processes = named(server)
-    assert {name: process.node for name, process in processes.items()} == {
-        **{"prefill-0": 0, "prefill-1": 0, "decode-0.0": 1, "decode-0.1": 2},
-        **{"nginx": 0, "frontend-0": 1, "frontend-1": 2, "etcd": 3, "nats": 3},
-    }
+    assert [[name for name, process in processes.items() if process.node == node] for node in range(4)] == [
+        ["prefill-0", "prefill-1", "nginx"],
+        ["decode-0.0", "frontend-0"],
+        ["decode-0.1", "frontend-1"],
+        ["etcd", "nats"],
+    ]
     decode = flags_of(processes["decode-0.1"].argv)
     assert (decode["cuda-graph-bs"], decode["template"], decode["eps"]) == ("1 2", "{{ a }}", "1e3")
     assert processes["decode-0.1"].env["CACHE"] == "/tmp/2"
