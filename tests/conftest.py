@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.slurm.cluster import Cluster, why_not
-from tests.sweeps import MODEL, REVISION, ROOT, SITE, Sweep
+from tests.sweeps import MODEL, REVISION, ROOT, SITE, TEST_CACHE, Sweep
 from tokensweep.cache.store import Store
 from tokensweep.run.plan import Model
 
@@ -14,8 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Kept between test runs, so that the model is fetched once; never the user's own cache.
-os.environ["TOKENSWEEP_CACHE"] = str(ROOT / ".venv" / "test-cache")
+os.environ["TOKENSWEEP_CACHE"] = str(TEST_CACHE)
 
 
 @pytest.fixture(scope="session")

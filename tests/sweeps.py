@@ -15,6 +15,8 @@ import yaml
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+# Kept between test runs, so that the model is fetched once; never the user's own cache.
+TEST_CACHE = ROOT / ".venv" / "test-cache"
 BIN = Path(sys.executable).parent
 SITE = {
     "gpu": "h100",
@@ -109,9 +111,14 @@ class Sweep:
     def read(self, relative):
         return json.loads((self.results / relative).read_text())
 
-    def boots(self):
+    def spans(self, activity=None):
         journals = [json.loads(path.read_text()) for path in self.results.glob("@jobs/*/journal.json")]
-        return sum(span["activity"] == "boot" for journal in journals for span in journal["spans"])
+        return [
+            span for journal in journals for span in journal["spans"] if activity in (None, span["activity"])
+        ]
+
+    def boots(self):
+        return len(self.spans("boot"))
 
     def evidence(self):
         """The bytes of every file of every completed capture."""

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import need
-from tests.sweeps import MODEL, REVISION, ROOT, SITE, Sweep, fixed, simulated, wait_for
+from tests.sweeps import MODEL, REVISION, SITE, Sweep, fixed, simulated, wait_for
 from tokensweep.cache.store import Store
 from tokensweep.prepare.job_python import job_python
+from tokensweep.source import PACKAGE
 
 
 def files(sweep):
@@ -90,7 +91,7 @@ def image(tmp_path):
 
 
 def test_a_server_inside_an_apptainer_image(slurm_sweep, cluster, image):
-    mounts = sorted({"/usr", sys.prefix, sys.base_prefix, str(ROOT)})
+    mounts = sorted({"/usr", sys.prefix, sys.base_prefix, str(PACKAGE.parent)})
     slurm_sweep.site("h100", **SITE | {"mounts": mounts})
     slurm_sweep.env["HF_TOKEN"] = "hf_s3cr3tvalue"
     report = 'echo "$(cat /only-in-the-image) $ODD $HF_TOKEN"; touch "$TRITON_CACHE_DIR"; exec "$@"'

@@ -23,7 +23,7 @@ _TOKENIZER_FILES = (
     "merges.txt",
     "*.model",
     "*.tiktoken",
-    "tokenization_*.py",
+    "*.py",
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

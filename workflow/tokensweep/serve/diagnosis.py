@@ -7,7 +7,9 @@ from typing import NamedTuple
 HARMLESS = re.compile(r"No available shared memory broadcast block|\"GET /|Waiting for \d+ local")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _EXCEPTION = re.compile(r"\b[A-Z]\w*(Error|Exception)\b:? +\S")
-_ERROR = re.compile(r"\b(error|fatal|panic(ked)?|critical|segmentation fault)\b|^\S* ?E ", re.I)
+_ERROR = re.compile(
+    r"\b(error|fatal|panic(ked)?|critical|segmentation fault|no module named)\b|(?-i:^([\d.]+ )?E )", re.I
+)
 _WARNING = re.compile(r"\bWARN(ING)?\b|\bINFO\b|\bDEBUG\b|Warning:")
 _SOURCE_LINE = re.compile(r"\b(raise|except|return|class|def|import) |File \"")
 _LONGEST_MESSAGE = 500
@@ -157,4 +159,4 @@ def diagnose(log: Path, offset: int = 0) -> Diagnosis:
     for known in SIGNATURES:
         if known.reason in matched:
             return Diagnosis(exception or matched[known.reason], known.reason, known.remedy)
-    return Diagnosis(exception or error or (last and f"none; its last line was: {last}"))
+    return Diagnosis(exception or error or (last and f"none found. Last line: {last}"))

@@ -1,6 +1,7 @@
 """One allocation at work: keeps the right server up, and files the evidence of each capture."""
 
 import contextlib
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from tokensweep.run import evidence
 from tokensweep.run.capture import Capture
 from tokensweep.run.evidence import Provenance, Record, Window
 from tokensweep.run.jobs import Activity, Job, Order, Span
-from tokensweep.run.plan import Point, Server
+from tokensweep.run.plan import Point, Process, Server
 from tokensweep.serve.allocation import Nodes
 from tokensweep.serve.boot import Boot
 from tokensweep.serve.captor import run_capture
@@ -187,7 +188,7 @@ class Session:
         )
         facts = boot.run()
         up.server = replace(server, context_tokens=server.context_tokens or facts.context_tokens)
-        provenance.simulated = facts.simulated
+        provenance.simulated = facts.simulated or any(map(_is_mock, server.processes))
         if boot.version:
             provenance.versions[server.engine] = boot.version
             if not any(process.image for process in server.processes):
@@ -251,6 +252,11 @@ class Session:
         self.say(f"{point.folder}: {f'not completed: {message}' if fault else took}")
         # Requests that the client gave up on may still be running, and would weigh on the next point.
         return not dead and not (fault and fault.reason == "deadline")
+
+
+def _is_mock(process: Process) -> bool:
+    """Behind a router, a mock worker cannot say so itself."""
+    return re.search(r"tokensweep simulate\b|dynamo\.mocker", " ".join(process.argv)) is not None
 
 
 def _check_context(point: Point, server: Server) -> None:
