@@ -169,9 +169,7 @@ def prompts(clients, _):
         assert len(seen) == count
         distinct = len({request["body"]["prompt"] for request in seen})
         took_s[name] = (max(request["received_s"] for request in seen) - began_s, cost.cpu_s, distinct)
-    print(
-        f"| {count:,} prompts of {isl:,} tokens | Made and sent, s | To the Rust client's | CPU, s | Distinct |"
-    )
+    print(f"| {count:,} prompts of {isl:,} tokens | Made and sent, s | To Rust's | CPU, s | Distinct |")
     print("|---" * 5 + "|")
     for name, (wall_s, cpu_s, distinct) in took_s.items():
         ratio = wall_s / next(iter(took_s.values()))[0]
@@ -186,8 +184,8 @@ def soak(clients, options):
         flags = ["--isl", 32, "--osl", 16, "--concurrency", 256, "--duration", options.soak]
         cost = cost_of([*ON_CLIENT_CORE, *clients.bench(server.url, *flags)], clients.work)
     sent = json.loads((clients.out / "point.json").read_text())["requests"]["sent"]
-    early, late = (cost.memory_mb[int(2 * options.soak * share)] for share in (0.25, 0.95))
-    print("| Seconds | Requests | Memory at a quarter, MB | Near the end, MB |\n" + "|---" * 4 + "|")
+    early, late = (cost.memory_mb[int(2 * options.soak * share)] for share in (0.5, 0.95))
+    print("| Seconds | Requests | Memory half way, MB | Near the end, MB |\n" + "|---" * 4 + "|")
     print(f"| {options.soak} | {sent:,} | {early:.1f} | {late:.1f} |")
 
 

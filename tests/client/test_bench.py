@@ -1,5 +1,6 @@
 """The client end to end, through `tokensweep bench`."""
 
+import contextlib
 import json
 import resource
 import signal
@@ -11,12 +12,18 @@ import time
 from itertools import count, pairwise
 from statistics import median
 
+import psutil
 import pytest
 
 from tests.client.servers import DONE, HEAD, framed, scripted, simulator, token, usage, whole_reply
 from tests.sweeps import wait_for
 from tokensweep.client.http import fetch
 from tokensweep.measure.table import rows
+
+
+def command(url, tokenizer, out, *flags):
+    argv = [sys.executable, "-m", "tokensweep", "bench", f"--url={url}", "--model=m", "--warmup=0"]
+    return [*argv, f"--tokenizer={tokenizer}", f"--out={out}", "--isl=32", *flags]
 
 
 def prompts_of(seen):
@@ -167,8 +174,7 @@ def test_a_last_straggler_is_a_failure_and_does_not_stretch_the_window(bench):
 
 def test_a_stopped_client_blames_itself(tmp_path, tokenizer_folder):
     with simulator(tmp_path, "--delay-ms", 500, "--step-ms", 20) as server:
-        argv = [sys.executable, "-m", "tokensweep", "bench", f"--url={server.url}", "--model=m", "--warmup=0"]
-        argv += [f"--tokenizer={tokenizer_folder}", f"--out={tmp_path}", "--isl=32", "--osl=50"]
+        argv = command(server.url, tokenizer_folder, tmp_path, "--osl=50")
         client = subprocess.Popen([*argv, "--concurrency=4", "--requests=8"])
         wait_for(lambda: b'waiting{engine="0"} 4' in fetch(f"{server.url}/metrics", timeout_s=60)[1])
         client.send_signal(signal.SIGSTOP)
@@ -178,10 +184,48 @@ def test_a_stopped_client_blames_itself(tmp_path, tokenizer_folder):
     assert "client_bottleneck" in json.loads((tmp_path / "point.json").read_text())["reasons"]
 
 
+def test_a_killed_client_leaves_its_rows_and_no_worker(tmp_path, tokenizer_folder, server):
+    flags = ["--osl=8", "--concurrency=4", "--workers=2", "--duration=600"]
+    with subprocess.Popen(command(server.url, tokenizer_folder, tmp_path, *flags)) as client:
+        try:
+            wait_for(lambda: sum(path.stat().st_size > 0 for path in tmp_path.glob("raw/*/requests-*")) == 2)
+            helpers = psutil.Process(client.pid).children()
+        finally:
+            client.kill()
+
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    assert len(helpers) == 3
+    wait_for(lambda: not any(map(alive, helpers)))
+
+
+def test_traces_take_the_same_path(bench, server, tmp_path):
+    turns = [
+        {"type": "s", "t": n / 100, "model": "m", "in": 64 * n, "out": 4, "hash_ids": list(range(n))}
+        for n in range(1, 9)
+    ]
+    trace = {"id": "a", "models": ["m"], "block_size": 64, "hash_id_scope": "local", "requests": turns}
+    (tmp_path / "traces.jsonl").write_text(json.dumps(trace))
+    point = bench(server.url, traces=tmp_path / "traces.jsonl", duration=1, isl=None, osl=None, requests=None)
+    assert point["tokens"]["output"] == 4 * point["requests"]["completed"] > 0
+    assert (point["provenance"]["simulated"], point["leaderboard_comparable"]) == (True, False)
+
+
+def test_an_open_loop_of_the_users_prompts_in_a_sweep(sweep):
+    (sweep.folder / "mine" / "p.jsonl").write_text('{"prompt": "Hello", "output_tokens": 5}')
+    sweep.recipe(
+        workloads={"own": {"kind": "fixed", "prompts": "p.jsonl", "rate": [20, 40.5], "requests": 4}}
+    )
+    sweep.run()
+    assert sweep.read("small/own/rate40.5/point.json")["tokens"]["output"] == 20
+    assert [row["status"] for row in sweep.rows()] == ["valid"] * 2
+
+
 @pytest.mark.parametrize(("hard", "status"), [(64, "failed"), (1024, "completed")])
 def test_a_low_file_limit_is_raised_or_refused(tmp_path, tokenizer_folder, server, hard, status):
-    argv = [sys.executable, "-m", "tokensweep", "bench", f"--url={server.url}", "--model=m", "--warmup=0"]
-    argv += [f"--tokenizer={tokenizer_folder}", f"--out={tmp_path}", "--isl=32", "--osl=8"]
+    argv = command(server.url, tokenizer_folder, tmp_path, "--osl=8")
     subprocess.run(
         [*argv, "--concurrency=100", "--requests=100"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard)),

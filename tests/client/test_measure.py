@@ -127,7 +127,7 @@ def test_stopping_on_precision_halves_the_window_and_holds_the_truth():
 
 def findings(table):
     rules = [validity.no_tokens, validity.missing_counts, validity.impossible_counts, validity.unseen_tokens]
-    rules += [validity.short_replies, validity.client_bottleneck, validity.clock_step]
+    rules += [validity.short_replies, validity.client_bottleneck, validity.clock_step, validity.buffered]
     found = [rule(table) for rule in rules] + [validity.prompt_lengths(table, 8)]
     return {finding.reason for finding in found if finding}
 
@@ -144,6 +144,7 @@ def findings(table):
         ({"chunks": 1, "text_bytes": 4}, {}, "token_counts_impossible"),
         ({"output_tokens": 10}, {}, "short_replies"),
         ({"input_tokens": 64}, {}, "prompt_length_mismatch"),
+        ({"ttft": 1.2}, {}, "stream_buffered"),
         ({"ttft_doubt_s": 0.1}, {}, "client_bottleneck"),
         ({"lag_s": 0.3}, {}, "client_bottleneck"),
         ({}, {"cpu_s": 9.9}, "client_bottleneck"),

@@ -9,7 +9,6 @@ collect chunks under a low-water mark that falls as the reply nears its end.
 import gc
 import heapq
 import math
-import os
 import random
 import select
 import socket
@@ -87,7 +86,6 @@ class _Loop:
         self.closing: deque[socket.socket] = deque()
         self.sample = random.Random(0)
         self.clock = stamps.ClockWatch()
-        self.parent = os.getppid()
         self.peak = self.replies = self.stamped = self.failures_in_a_row = 0
         self.measured = False
         self.tokens_per_chunk = 1.0
@@ -343,8 +341,6 @@ class _Loop:
     def tick(self, now_s: float) -> None:
         self.clock.look()
         self.table.flush()
-        if os.getppid() != self.parent:
-            raise Fault("client_orphaned", "The process that started the client has ended.")
         for _ in range((len(self.closing) + 1) // 2):
             self.closing.popleft().close()
         silent = now_s - self.progress_s > self.stall_timeout_s

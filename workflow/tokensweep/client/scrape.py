@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import re
 import time
 from collections import defaultdict
@@ -60,14 +59,13 @@ def _scrape(target: Target, sources: list[int], path: Path) -> list[int]:
 @contextlib.contextmanager
 def scraping(target: Target, folder: Path) -> Iterator[None]:
     """On entry, on exit, and in between from another process, which cannot delay the client's reads."""
-    path, parent = folder / SCRAPES_FILE, os.getpid()
+    path = folder / SCRAPES_FILE
     sources = _scrape(target, list(range(len(target.metrics_urls))), path)
 
     def keep_scraping() -> None:
-        time.sleep(_INTERVAL_S)
-        while os.getppid() == parent:
-            _scrape(target, sources, path)
+        while True:
             time.sleep(_INTERVAL_S)
+            _scrape(target, sources, path)
 
     with forked(keep_scraping) if sources else contextlib.nullcontext():
         yield

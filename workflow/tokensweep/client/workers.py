@@ -3,8 +3,8 @@
 import contextlib
 import math
 import os
-import pickle
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -31,12 +31,19 @@ def worker_count(streams: int, cores: int, cpu_share: float = 0.0) -> int:
     return max(1, min(wanted, cores, streams))
 
 
+def _end_with_parent(pipe: Connection) -> None:
+    pipe.poll(None)  # The parent sends nothing, so only its end wakes this.
+    os._exit(1)
+
+
 @contextlib.contextmanager
 def forked(work: Callable[[], object]) -> Iterator[Connection]:
     """Yields where the result, or a `Fault`, will arrive. The child is killed on the way out."""
-    ours, theirs = Pipe(duplex=False)
+    ours, theirs = Pipe()
     if (pid := os.fork()) == 0:
         try:
+            ours.close()
+            threading.Thread(target=_end_with_parent, args=(theirs,), daemon=True).start()
             theirs.send(work())
         except Fault as fault:
             theirs.send(fault)
@@ -66,7 +73,7 @@ def in_workers(count: int, work: Callable[[int], T]) -> list[T]:
                 pending.remove(pipe)
                 try:
                     results.append(pipe.recv())
-                except (EOFError, pickle.UnpicklingError):
+                except (EOFError, OSError):
                     raise Fault(
                         "client_failed", "A client worker died. The server is not at fault."
                     ) from None

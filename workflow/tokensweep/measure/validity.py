@@ -90,6 +90,19 @@ def short_replies(table: Table) -> Finding | None:
     )
 
 
+def buffered(table: Table) -> Finding | None:
+    """A wait long enough to generate the whole reply, and then all of it faster than any model could."""
+    latencies, tokens = latencies_ms(table), table.good("output_tokens")
+    held = (tokens >= 8) & (latencies["ttft_ms"] > np.maximum(100, tokens)) & (latencies["tpot_ms"] < 0.05)
+    if held.sum() <= (tokens >= 8).sum() / 2:
+        return None
+    return Finding(
+        "stream_buffered",
+        f"{held.sum()} replies came all at once, so their TTFT and TPOT mean nothing. Turn off response "
+        "buffering in the proxy or router.",
+    )
+
+
 def prompt_lengths(table: Table, slack_tokens: int) -> Finding | None:
     counted, asked = table.good("input_tokens"), table.good("asked_input_tokens")
     known = ~np.isnan(counted + asked)

@@ -53,6 +53,7 @@ def derive(point: Point, server: Server, evidence: Path) -> PointResult:
         # A server's own default for a template, such as a date or a system prompt, may differ from the hub's.
         validity.prompt_lengths(table, slack_tokens=64 if spec.get("api") == "chat" else 8),
         validity.concurrency_reached(table, point.concurrency) if point.concurrency else None,
+        validity.buffered(table),
         validity.client_bottleneck(table),
         validity.clock_step(table),
     )
