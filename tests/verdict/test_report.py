@@ -77,6 +77,10 @@ def test_the_page_works_offline_and_keeps_text_as_text(browser, hostile):
         # The slowed point is beaten on both axes, and the trial is no point at all.
         assert drawn["Pareto frontier"]["y"] == [drawn["qwen/8k1k"]["y"][place] for place in (0, 2)]
         assert drawn["Regressed"]["customdata"][0] == "qwen/8k1k/c8"
+        # Both sides scored 99.75%, so wherever the library puts their marks, it is at one place on the axis.
+        marks = page.locator('figure[aria-label="Accuracy"] .scatterlayer .point').all()
+        ours, theirs, least = (box["x"] + box["width"] / 2 for box in (mark.bounding_box() for mark in marks))
+        assert least < ours == pytest.approx(theirs, abs=2)
         page.select_option("#point", "qwen/8k1k/c16")
         assert max(traces(page, "qwen/8k1k/c16")["Requests in flight"]["y"]) == 16
         for kind, start in (("PNG", b"\x89PNG"), ("SVG", b"<svg")):

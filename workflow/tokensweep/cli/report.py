@@ -18,6 +18,7 @@ from tokensweep.spec.verdict import Margins
 from tokensweep.summarize.table import write_rows
 from tokensweep.summarize.terminal import print_summary
 from tokensweep.sweep.settings import load_settings
+from tokensweep.tuning.stage import conclude
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -62,7 +63,9 @@ def run(arguments: Namespace) -> int:
     if not out:
         with try_lock(lock := source.state / "lock") as locked:
             if locked:
-                refresh(source, source.plan())
+                refresh(source, plan := source.plan())
+                for search in plan.searches:
+                    conclude(source, plan, search)
                 write_receipt(_write(source, source, arguments.baseline))
                 return 0
         out = Path(tempfile.mkdtemp(prefix="tokensweep-report-"))

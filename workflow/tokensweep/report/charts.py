@@ -12,6 +12,8 @@ from tokensweep.summarize.row import Row, by_point, grouped
 
 def _contest(row: Row) -> str:
     """Curves compete for one frontier only where they serve one model the same work."""
+    if row.kind == "collectives":
+        return f"{row.key.server} · collectives"
     lengths = [row.identity.get(name) for name in ("isl", "osl")]
     work = f"{lengths[0]} in, {lengths[1]} out" if all(lengths) and not row.is_eval else row.workload
     return " · ".join(filter(None, (row.model, work, "simulated" * row.simulated)))
@@ -33,7 +35,7 @@ def curves(contents: Contents, comparison: Comparison) -> Iterator[dict[str, Any
         for key in keys:
             valid = [row for row in planned[key] if row.valid]
             points[key.label] = {
-                "load": key.tokens_per_rank or key.rate_per_s or key.concurrency,
+                "load": key.level,
                 "new": estimates(valid, boot_noise),
                 "thin": sorted({column for row in valid for column in row.thin}),
             }

@@ -38,7 +38,7 @@ class Contents(NamedTuple):
 
     def outcome(self, comparison: Comparison) -> str:
         """The first words of every report. A verdict of `pass` must not hide a point that broke."""
-        broken = any(row.owed and not row.valid for row in self.rows)
+        broken = bool(self.objections.keys() & {"partial", "partial_search"})
         states: list[str] = [] if comparison.verdict == "no-baseline" else [comparison.verdict]
         states += ["incomplete"] * broken + ["under min_score"] * ("under_min_score" in self.objections)
         return ", ".join(states) or "complete"

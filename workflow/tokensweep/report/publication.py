@@ -8,6 +8,7 @@ from tokensweep.files import Stored, read_json
 from tokensweep.run.jobs import Job
 from tokensweep.run.layout import Run
 from tokensweep.run.plan import Plan, Source
+from tokensweep.run.trail import trail_of
 from tokensweep.summarize.results import Result
 from tokensweep.summarize.row import Row
 from tokensweep.summarize.wording import counted
@@ -35,6 +36,8 @@ def objections(run: Run, plan: Plan, results: Sequence[Result], rows: Sequence[R
         "qualify": any(start.purpose == "qualify" for start in starts) and "it was run with purpose=qualify",
         "simulated": any(row.simulated for row in rows) and "it is simulated",
         "partial": lacking > 0 and f"it is partial, with {counted(lacking, 'planned point')} not valid",
+        "partial_search": any(not trail_of(run.folder, search).finished for search in plan.searches)
+        and "a search has not finished",
         "partial_eval": any(row.partial for row in rows) and "an eval asked only some of its questions",
         "under_min_score": any(row.under_min_score for row in rows) and "an eval is under its min_score",
         "modified_source": any(start.source.modified for start in starts)

@@ -15,6 +15,7 @@ from tokensweep.run.evidence import RECORD, Record
 from tokensweep.run.jobs import Job
 from tokensweep.run.layout import Run
 from tokensweep.run.plan import Plan, Source
+from tokensweep.run.trail import trail_file
 from tokensweep.source import code_digest
 from tokensweep.summarize.row import grouped
 
@@ -113,6 +114,9 @@ def _values(mappings: Iterable[dict[str, str]]) -> dict[str, list[str]]:
 def derived_digests(run: Run, plan: Plan) -> dict[str, str]:
     paths = [run.plan_file, run.summary_csv, run.comparison, run.summary_md, run.report]
     paths += [path for point in plan.points for path in (run.result_file(point), run.power_file(point))]
+    paths += [
+        path for search in plan.searches for path in (trail_file(run.folder, search), run.search_file(search))
+    ]
     return _digests(run, (str(path.relative_to(run.folder)) for path in paths))
 
 

@@ -33,6 +33,10 @@ class Key(NamedTuple):
         return f"{self.server}/{'evals/' if self.is_eval else ''}{self.workload}"
 
     @property
+    def level(self) -> float:
+        return self.tokens_per_rank or self.rate_per_s or self.concurrency or 0
+
+    @property
     def load(self) -> str:
         if self.tokens_per_rank is not None:
             return f"t{self.tokens_per_rank}"

@@ -144,9 +144,9 @@ def _error_share(spread: Distribution, name: str) -> float | None:
         return None
     place = known.index((p, value))
     (p_below, below), (p_above, above) = known[max(place - 1, 0)], known[min(place + 1, len(known) - 1)]
-    return float(
-        f"{math.sqrt(p * (1 - p) / spread.count) * (above - below) / (p_above - p_below) / value:.3g}"
-    )
+    error = math.sqrt(p * (1 - p) / spread.count) * (above - below) / (p_above - p_below)
+    # As a step of the logarithm, which is the same for small errors, and stays sane between two modes.
+    return float(f"{math.log1p(max(error, 0) / value):.3g}")
 
 
 def _latencies(source: PointResult | Rung, names: tuple[str, ...], unit: str) -> dict[str, Any]:

@@ -159,7 +159,9 @@ def result_tables(rows: Sequence[Row], *, wide: bool) -> list[Table]:
     serving = Table(["Point", "Status", *columns, "J/out token"], [], 2)
     ladders = Table(["Collective", "Status", *rungs], [], 2)
     evals = Table(["Eval", "Status", "Score", "95% interval", "Questions", "min_score"], [], 2)
-    for key, repeats in by_point(rows).items():
+    # A search adds its points in the order that it tried them.
+    curves = grouped(by_point(rows).items(), lambda item: item[0].curve).values()
+    for key, repeats in (item for curve in curves for item in sorted(curve, key=lambda item: item[0].level)):
         start = [key.label + " (sim)" * any(row.simulated for row in repeats), _status(repeats)]
         if key.is_eval:
             evals.lines.append([*start, *_score(repeats)])

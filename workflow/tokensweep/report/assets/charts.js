@@ -155,16 +155,17 @@ function showServing(curves, y, frontiers, statistic) {
 function showAccuracy(evals) {
   const shown = evals.filter((curve) => has([curve], "score_share"));
   if (!shown.length) return;
-  const y = shown.map((curve) => plain(curve.name));
+  const y = shown.map((_, place) => place);
   const dots = (side, name, color, symbol) => {
     const scores = shown.map((curve) => curve.points[0][side].score_share ?? null);
-    return { name, showlegend: scores.some(Boolean), y, x: scores.map((e) => e && e[0]), error_x: bars(scores, color), mode: "markers", marker: { color, symbol, size: 9 } };
+    return { name, showlegend: scores.some(Boolean), y: y.map((place) => place + (side === "old" ? 0.25 : 0)), hoverinfo: "x+name", x: scores.map((e) => e && e[0]), error_x: bars(scores, color), mode: "markers", marker: { color, symbol, size: 9 } };
   };
-  const least = { name: "min_score", y, x: shown.map((curve) => curve.minScore), mode: "markers", marker: { symbol: "line-ns-open", size: 18, color: "#b3261e" } };
+  const least = { name: "min_score", hoverinfo: "x+name", y, x: shown.map((curve) => curve.minScore), mode: "markers", marker: { symbol: "line-ns-open", size: 18, color: "#b3261e" } };
   const traces = [dots("new", "This run", COLOURS[0], "circle"), ...(byId("overlay").checked ? [dots("old", "Baseline", "#56616f", "circle-open")] : []), least];
-  const [xaxis, yaxis] = [axis("Score", { tickformat: ".1~%", rangemode: "normal" }), axis("", { type: "category", autorange: "reversed" })];
+  const xaxis = axis("Score", { tickformat: ".1~%", rangemode: "normal" });
+  const yaxis = axis("", { tickvals: y, ticktext: shown.map((curve) => plain(curve.name)), range: [y.length - 0.4, -0.5], zeroline: false });
   const height = Math.max(200, 120 + 26 * shown.length);
-  draw(byId("charts"), "Accuracy", traces, { xaxis, yaxis, height, showlegend: true, scattermode: "group" }, true);
+  draw(byId("charts"), "Accuracy", traces, { xaxis, yaxis, height, showlegend: true }, true);
 }
 
 function showCurves() {
