@@ -1,24 +1,7 @@
 import pytest
 
-from tests.collectives.cases import case
-from tokensweep.collectives.figures import OPERATIONS, Fit, fit, result_of
-from tokensweep.collectives.record import Check, Ladder, Step
-
-
-def ladder_of(spec, times_ns=lambda rank, tokens: [1000] * 4):
-    """Every token goes to every rank."""
-    steps = [
-        Step(
-            rank,
-            tokens,
-            [tokens] * spec.ep_size,
-            [Check({"dropped": 0}, 0.004), Check({"dropped": 0}, 0.004)],
-            {name: times_ns(rank, tokens) for name in OPERATIONS},
-        )
-        for tokens in spec.tokens
-        for rank in range(spec.ep_size)
-    ]
-    return Ladder(steps=steps)
+from tests.collectives.cases import case, ladder_of
+from tokensweep.collectives.figures import Fit, fit, result_of
 
 
 def test_the_slowest_rank_is_taken_in_each_iteration_before_any_percentile():
@@ -49,13 +32,21 @@ def test_noise_at_the_top_of_a_ladder_does_not_decide_the_latency():
     sizes = [1e4 * 2**step for step in range(14)]
     latencies = [10 + size / 1e4 for size in sizes]
     latencies[-1] *= 1.1
-    assert fit(sizes, latencies).latency_us == pytest.approx(10, rel=0.02)
+    assert fit(sizes, latencies).latency_us == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize("floor_us", [4, 12, 30, 100, 300])
+def test_a_curve_that_is_flat_and_then_straight_gets_no_inflated_bandwidth(floor_us):
+    sizes = [1e4 * 2**step for step in range(10)]
+    found = fit(sizes, [max(floor_us, size / 1e4) for size in sizes]).gb_per_s
+    assert found is None or 10 <= found < 13
 
 
 def test_the_fit_gives_no_figure_that_the_ladder_cannot_tell():
     assert fit([1e3, 2e3], [10, 20]) == Fit()
     assert fit([1e3, 2e3, 4e3], [50, 50.2, 50.3]).gb_per_s is None
     assert fit([1e3, 2e3, 4e3], [60, 55, 50]).gb_per_s is None
+    assert fit([1e3, 8e3, 64e3, 256e3], [558, 3439, 702, 3028])[:2] == (None, None)
     assert fit([1e3, 2e3, 4e3], [10, 30, 70]).latency_us is None
 
 

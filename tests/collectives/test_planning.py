@@ -178,7 +178,7 @@ def test_a_pools_settings_go_over_the_recipes_and_the_sites(tmp_path):
         ({"top_k": 9}, "of only 8 `experts`"),
         ({"hidden": 100}, "multiple of 128"),
         ({"phases": {"train": [1]}}, "'decode' or 'prefill'"),
-        ({"phases": {"decode": [10**9]}}, "65,536 tokens"),
+        ({"phases": {"decode": [10**5]}}, "65,536 tokens"),
         ({"ep_sizes": list(range(2, 500)), "repeats": 100}, "the limit is 10,000"),
         ({"env": {"HF_TOKEN": "hf_abcdefgh"}}, "is a secret"),
     ],

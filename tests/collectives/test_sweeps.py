@@ -5,11 +5,13 @@ import json
 import os
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.collectives.cases import write_recipe
+from tests.slurm.test_sweeps import image  # noqa: F401
 from tests.sweeps import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch_python")]
@@ -70,6 +72,19 @@ def test_the_shipped_recipe_spans_two_nodes(slurm_sweep, cluster):
     assert len(set(result["provenance"]["hosts"])) == 2
     assert 0.4 < result["details"]["collectives"]["traffic"][-1]["scale_out_share"] < 0.6
     wait_for(lambda: not cluster.queue())
+
+
+def test_ranks_run_in_an_image_that_has_no_tokensweep(sweep, torch_python, image):  # noqa: F811
+    programs = torch_python.parent.resolve()
+    mounts = sorted({"/usr", sys.base_prefix, str(programs.parent)})
+    sweep.site("local", container="apptainer", mounts=mounts)
+    write_recipe(
+        sweep.folder / "mine", image=str(image), python="python", env={"PATH": f"{programs}:/usr/bin"}
+    )
+    sweep.run()
+    result = sweep.read("moe/torch-normal-decode-ep2-bf16/point.json")
+    assert result["valid"]
+    assert list(result["provenance"]["pins"]) == [str(image)]
 
 
 def test_every_case_is_accounted_for_when_ranks_misroute_or_die(sweep, sabotage):

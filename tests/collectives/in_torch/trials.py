@@ -1,4 +1,4 @@
-"""`python trials.py PROGRAM PORT TRIALS`: two ranks climb the ladder with each backend, and print their steps."""
+"""`python trials.py PROGRAM PORT TRIALS`: two ranks try each backend, and print their steps."""
 
 import json
 import os

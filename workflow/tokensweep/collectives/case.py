@@ -21,7 +21,8 @@ from tokensweep.spec.collectives import Case
 
 def prepare(point: Point, server: Server, store: Store, salt: str) -> dict[str, str]:
     case = Case.model_validate(point.spec)
-    assets = {"mount:program": str(rank_program(store))}
+    # Mounts go by their real paths: a link on the way may lead nowhere inside a container.
+    assets = {"mount:program": str(rank_program(store).resolve())}
     if case.image:
         if store.site["images"].get(case.image, case.image) is None:
             raise InputError(f"The site's images.{case.image} is empty. Fill it in, in the site's file.")
@@ -29,7 +30,7 @@ def prepare(point: Point, server: Server, store: Store, salt: str) -> dict[str, 
     assets["python"] = case.python or ("python3" if case.image else str(pinned_torch(store, case.device)))
     if case.backend == "mori":
         key = fingerprint([case.backend, assets.get("image"), assets["python"], os.getuid()])
-        assets["mount:compiled"] = str(store.cache.writable("compiled", key))
+        assets["mount:compiled"] = str(store.cache.writable("compiled", key).resolve())
     return assets
 
 

@@ -15,8 +15,10 @@ OPERATIONS = ("dispatch", "combine", "roundtrip")
 # Eight roundings to BF16. A backend needs up to three, and a lost expert is off by a tenth or more.
 COMBINE_TOLERANCE = 8 * 2**-8
 _LEAST_RUNGS = 3
+# A line that misses a rung by more does not describe the curve.
+_MOST_FIT_ERROR = 0.5
 # Below this share of the top rung's latency, the slope is noise, and so is a bandwidth taken from it.
-_LEAST_TRANSFER_SHARE = 0.25
+_LEAST_TRANSFER_SHARE = 0.5
 
 
 class Fit(NamedTuple):
@@ -26,17 +28,21 @@ class Fit(NamedTuple):
 
 
 def fit(sizes: Sequence[float], latencies_us: Sequence[float]) -> Fit:
-    """Latency = alpha + bytes / beta, by least relative error: else a doubling ladder's top decides alpha."""
+    """Latency = alpha + bytes / beta.
+
+    Beta is by least squares, which a doubling ladder's top decides. Alpha is then by least relative error,
+    which its foot decides. Either method alone gets the other figure far wrong.
+    """
     size, latency = np.array(sizes), np.array(latencies_us)
     if len(set(sizes)) < _LEAST_RUNGS:
         return Fit()
-    slope, alpha = np.polyfit(size, latency, 1, w=1 / latency)
+    slope = np.polyfit(size, latency, 1)[0]
+    alpha = np.average(latency - slope * size, weights=latency**-2.0)
+    error = float(np.abs((alpha + slope * size) / latency - 1).max())
+    if error > _MOST_FIT_ERROR:
+        return Fit(worst_error_share=error)
     told = slope * size.max() >= _LEAST_TRANSFER_SHARE * latency[size.argmax()]
-    return Fit(
-        float(alpha) if alpha > 0 else None,
-        float(1e-3 / slope) if told else None,
-        float(np.abs((alpha + slope * size) / latency - 1).max()),
-    )
+    return Fit(float(alpha) if alpha > 0 else None, float(1e-3 / slope) if told else None, error)
 
 
 def _objections(case: Case, ladder: Ladder) -> dict[str, str]:
