@@ -29,6 +29,7 @@ TIMED_STREAMS = 64
 _READ_BYTES = 1 << 16
 _BATCH_S = 0.0005
 _LONGEST_WAIT_S = 0.01
+_NAP_FROM_STREAMS = 128
 _TICK_S = 0.1
 # A stream that has not woken the loop for this long is read anyway: it may have ended below its mark.
 _UNREAD_S = 1.0
@@ -126,6 +127,8 @@ class _Loop:
 
     def wait(self) -> None:
         due_s = min(self.driver.next_s(), self.held[0][0] if self.held else math.inf)
+        if self.stamped and len(self.active) >= _NAP_FROM_STREAMS and due_s - time.time() > 2 * _BATCH_S:
+            time.sleep(_BATCH_S)  # The stamps keep, and waking for each packet costs more than reading it.
         timeout_s = min(max(0.0, due_s - time.time()), _LONGEST_WAIT_S)
         began_s = time.time()
         # Unlike epoll, select does not round its timeout up to a millisecond.
@@ -289,6 +292,8 @@ class _Loop:
         if reply.ended:
             self.retire(stream)
         elif reply.chunks and not before:
+            self.replies += 1
+            self.stamped += stream.kernel_stamped
             # By lot, and not first come: the first of a wave see more of the others' prefill.
             reply.timed = not stream.kernel_stamped or self.sample.random() * self.peak < self.timed_streams
             stream.deferred, stream.opening = reply.timed, (reply.size, reply.chunks)
@@ -328,8 +333,6 @@ class _Loop:
         row = self.record(stream)
         self.failures_in_a_row = self.failures_in_a_row + 1 if row.error else 0
         if not row.error:
-            self.replies += 1
-            self.stamped += stream.kernel_stamped
             self.progress_s = max(self.progress_s, row.end_s)
             if row.output_tokens and row.chunks:
                 self.tokens_per_chunk += (max(1, row.output_tokens / row.chunks) - self.tokens_per_chunk) / 8

@@ -124,6 +124,7 @@ def _client_load(table: Table) -> ClientLoad | None:
         cpu_share=max(part.cpu_s / part.wall_s for part in table.health),
         longest_stall_ms=max(part.longest_stall_s for part in table.health) * 1e3,
         send_lag_ms=distribution(table.columns["lag_s"] * 1e3),
+        ttft_doubt_ms=distribution(table.good("ttft_doubt_s") * 1e3),
         connect_ms=distribution(table.columns["connect_s"] * 1e3),
         kernel_stamp_share=min(stamped, default=None),
         timed_gap_share=float(table.gap_counts.sum() / gaps) if gaps else None,

@@ -51,6 +51,8 @@ class ClientLoad(Struct, kw_only=True):
     cpu_share: float
     longest_stall_ms: float
     send_lag_ms: Distribution
+    # How much of each TTFT may be the client's own delay.
+    ttft_doubt_ms: Distribution = field(default_factory=Distribution)
     connect_ms: Distribution
     kernel_stamp_share: float | None
     timed_gap_share: float | None
