@@ -9,12 +9,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.power.rig import HERE, Rig, nvml_uuid, server_of
-from tokensweep.errors import Fault, InputError, KeyProblem
-from tokensweep.spec.power import check_source
+from tokensweep.errors import Fault, InputError
 from tokensweep.spec.site import Site
 from tokensweep.spec.validation import validate
 from tokensweep.telemetry import amd, dcgm
 from tokensweep.telemetry.devices import VARIABLES, visible_gpus
+from tokensweep.telemetry.policy import refusal
 
 _LIST = """
 import json, msgspec, os, sys
@@ -221,8 +221,6 @@ def test_a_bad_power_source_is_explained(power, message):
     ],
 )
 def test_required_power_without_a_source_is_refused_when_planning(source, server):
-    site = Site(power={"source": source})
-    check_source("optional", site, server)
-    check_source("required", Site(), server_of(("aggregated", [0])))
-    with pytest.raises(KeyProblem, match="cannot be measured"):
-        check_source("required", site, server)
+    assert refusal("optional", source, server) is None
+    assert refusal("required", "auto", server_of(("aggregated", [0]))) is None
+    assert "cannot be measured" in refusal("required", source, server)

@@ -62,6 +62,10 @@ def flag(made, name, point=0):
         (RECIPE.replace("fixed", "fxed"), ["workloads.w", "'fxed'"]),
         (RECIPE.replace("isl: 100", "isl: 5000"), ["workloads.w", "5010", "4096"]),
         (RECIPE + "power: maybe\n", ["r.yaml:9: power", "'optional'"]),
+        (
+            RECIPE.replace("gpus: 1", "gpus: 0") + "power: required\n",
+            ["r.yaml:9: power", "cannot be measured"],
+        ),
         (RECIPE + "repeats: 1\nrepeats: 2\n", ["r.yaml:10", "duplicate key", "r.yaml:9"]),
         (RECIPE + "name: ../out\n", ["r.yaml:9: name", "cannot name a results folder"]),
         (RECIPE + "name: summary.csv\n", ["name", "run's own files"]),

@@ -6,22 +6,17 @@ from tokensweep.cache.store import Store
 from tokensweep.containers.registry import Reference, resolve_digest
 from tokensweep.containers.runtime import runtime_named
 from tokensweep.errors import Fault
-
-_FILES = (".sqsh", ".sif", ".tar")
-
-
-def is_file(image: str) -> bool:
-    return image.startswith(("/", "./", "../", "~")) or image.endswith(_FILES)
+from tokensweep.run.plan import IMAGE_SUFFIXES, is_image_file
 
 
 def image_for(image: str, store: Store) -> str:
     name, architecture = store.site["container"], store.interpreter.architecture
     runtime = runtime_named(name)
-    if is_file(image):
+    if is_image_file(image):
         path = store.snapshot(str(Path(image).expanduser().absolute()), None)
         # Apptainer also runs a plain squashfs image.
         if (
-            path.suffix in _FILES
+            path.suffix in IMAGE_SUFFIXES
             and path.suffix != runtime.SUFFIX
             and (name, path.suffix) != ("apptainer", ".sqsh")
         ):

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from tokensweep.cache import hub
 from tokensweep.cache.environments import interpreter_of
-from tokensweep.containers.images import is_file
 from tokensweep.containers.registry import Reference, resolve_digest
 from tokensweep.doctor.machine import Finding
 from tokensweep.errors import Fault
-from tokensweep.run.plan import Plan
+from tokensweep.run.plan import Plan, is_image_file
 
 
 def _on_disk(path: str) -> str:
@@ -48,7 +47,9 @@ def check_inputs(plan: Plan) -> Iterator[Finding]:
         for process in server.processes:
             if image := process.image:
                 questions["image", image] = (
-                    partial(_on_disk, image) if is_file(image) else partial(_digest, image, architecture)
+                    partial(_on_disk, image)
+                    if is_image_file(image)
+                    else partial(_digest, image, architecture)
                 )
             elif "@" not in process.argv[0] and not plan.site["slurm"]:
                 questions["program", process.argv[0]] = partial(_on_path, process.argv[0])

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tokensweep.cache.pins import Pins
-from tokensweep.collectives.planning import add_collectives, check_filters
 from tokensweep.errors import InputError
 from tokensweep.resolve import recipes
+from tokensweep.resolve.collectives import add_collectives, check_filters
 from tokensweep.resolve.identity import Identifier
 from tokensweep.resolve.searches import plan_search, profile_point
 from tokensweep.resolve.sites import load_site

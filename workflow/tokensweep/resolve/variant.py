@@ -1,7 +1,5 @@
 """One recipe, or one variant of it, as servers and points."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +13,11 @@ from tokensweep.spec.document import merge
 from tokensweep.spec.expressions import has_expression
 from tokensweep.spec.fields import locate
 from tokensweep.spec.measurement import Load, Measurement
-from tokensweep.spec.power import check_source
 from tokensweep.spec.recipe import BASE, Recipe
 from tokensweep.spec.server import ServerSpec
 from tokensweep.spec.site import Site
 from tokensweep.spec.validation import validate, where
+from tokensweep.telemetry.policy import refusal
 
 _NOT_IN_A_VARIANT = ("name", "extends", "variants", "search", "tune", "profile")
 
@@ -48,13 +46,6 @@ class Variant:
         key = ".".join(map(str, location))
         place = where(self.keys, location, self.source).partition(": ")[0]
         return InputError(f"{place}: {key}{variant}: {message.rstrip('.')}.")
-
-    @contextmanager
-    def _placed(self, *prefix: str) -> Iterator[None]:
-        try:
-            yield
-        except KeyProblem as problem:
-            raise self.refuse((*prefix, *problem.location), problem.message) from None
 
     def _source_of(self, key: str) -> str:
         written = self.keys["model"][key]
@@ -93,8 +84,10 @@ class Variant:
             if patch:
                 patched = merge(self.keys, {"server": patch})
                 spec = validate(ServerSpec, patched, self.source, at=["server"])
-            with self._placed("server"):
+            try:
                 server = render_server(spec, self._model, self.site, variables, for_eval=bool(eval_name))
+            except KeyProblem as problem:
+                raise self.refuse(("server", *problem.location), problem.message) from None
             server = self._rendered[key] = self._identifier.identify(server, self.site)
             self.servers.setdefault(server.fingerprint, server)
         return self._rendered[key]
@@ -134,9 +127,8 @@ class Variant:
                 f"a prompt and its reply take {needed} tokens, and the server's context is {context}. "
                 "Shorten `isl` or `osl`, or raise the context in `server.args`",
             )
-        if not is_eval:
-            with self._placed():
-                check_source(self.recipe.power, self.site, server)
+        if not is_eval and (problem := refusal(self.recipe.power, self.site.power.source, server)):
+            raise self.refuse(("power",), problem)
         folder = f"{self.folder}/evals/{name}" if is_eval else f"{self.folder}/{name}/{load.label}"
         return Point(
             folder=folder if repeat == 1 else f"{folder}@{repeat}",

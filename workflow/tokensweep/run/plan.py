@@ -19,6 +19,11 @@ Role = Literal["aggregated", "prefill", "decode", "frontend", "service"]
 PowerPolicy = Literal["off", "optional", "required"]
 
 _LATE = re.compile(r"@(port(?:\.[\w.-]+)?|host\.\d+|model_path|python|files)@")
+IMAGE_SUFFIXES = (".sqsh", ".sif", ".tar")
+
+
+def is_image_file(image: str) -> bool:
+    return image.startswith(("/", "./", "../", "~")) or image.endswith(IMAGE_SUFFIXES)
 
 
 def bind(text: str, values: Mapping[str, str]) -> str:

@@ -24,6 +24,7 @@ _PROBE_TIMEOUT_S = 5
 # The first completion may compile kernels.
 _COMPLETION_TIMEOUT_S = 120
 _ENDPOINT_PATIENCE_S = 10
+_RECOVERY_S = 3
 _VERSION_TIMEOUT_S = 120
 
 
@@ -153,17 +154,22 @@ class Boot:
         return None
 
     def _check_answers(self) -> None:
-        try:
-            self._probe()
-        except Stop:
-            # Slurm signals the server at the same moment, so it may be going down: ask once more, briefly.
-            self._probe()
-        except Fault as fault:
-            for _, child in self.fleet.running[:1]:
-                child.wait(0.5)  # A process that is on its way out has more to tell.
-            self.fleet.check("server_died")
-            event = f"The server stopped answering: {fault.message.rstrip('.')}"
-            raise self.fleet.fault("server_unresponsive", event) from None
+        """Some refusals are allowed: a server that sheds a share of its requests is alive."""
+        deadline = time.monotonic() + _RECOVERY_S
+        while True:
+            try:
+                self._probe()
+                return
+            except Stop:
+                # Slurm signals the server at the same moment, so it may be going down: ask once more.
+                self._probe()
+                return
+            except Fault as fault:
+                self.fleet.check("server_died")
+                if time.monotonic() > deadline:
+                    event = f"The server stopped answering: {fault.message.rstrip('.')}"
+                    raise self.fleet.fault("server_unresponsive", event) from None
+            time.sleep(_POLL_S)
 
     def _completes(self) -> bool:
         try:

@@ -24,7 +24,7 @@ from tokensweep.serve.boot import Boot
 from tokensweep.serve.captor import run_capture
 from tokensweep.serve.fleet import Fleet
 from tokensweep.serve.gpus import await_free_gpus
-from tokensweep.serve.stopping import Stopping
+from tokensweep.serve.stopping import Stop, Stopping
 from tokensweep.telemetry.policy import POWER_REQUIRED
 from tokensweep.telemetry.session import Telemetry
 
@@ -229,7 +229,7 @@ class Session:
             except Fault as raised:
                 fault = raised
         # A client whose server died sees only failed requests, and may well have run to its end.
-        dead = up.boot.death()
+        dead = None if isinstance(fault, Stop) else up.boot.death()
         if fault or dead:
             fault, window = self.stopping.cause() or dead or fault, None
         try:
@@ -267,6 +267,5 @@ def _check_context(point: Point, server: Server) -> None:
         raise Fault(
             "context_exceeded",
             f"A prompt and its reply take {needed} tokens, and the server's context is "
-            f"{server.context_tokens}. "
-            "Shorten `isl` or `osl`, or raise the context.",
+            f"{server.context_tokens}. Shorten `isl` or `osl`, or raise the context.",
         )

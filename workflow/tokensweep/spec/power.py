@@ -1,17 +1,11 @@
 """Where a site's power readings come from."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tokensweep.errors import KeyProblem
 from tokensweep.spec.fields import Positive, Strict, Text, locate
-from tokensweep.telemetry.policy import refusal
-
-if TYPE_CHECKING:
-    from tokensweep.run.plan import Server
-    from tokensweep.spec.site import Site
 
 
 def _beside_the_site(word: Any) -> Any:
@@ -52,8 +46,3 @@ class PowerSource(Strict):
         if self.command and self.source not in ("script", "dcgm"):
             raise ValueError(f"`source: {self.source}` runs no `command`. Use `source: script`, or remove it")
         return self
-
-
-def check_source(policy: str, site: "Site", server: "Server") -> None:
-    if message := refusal(policy, site.power.source, server):
-        raise KeyProblem(("power",), message)

@@ -11,7 +11,6 @@ from typing import Any
 import psutil
 
 from tokensweep.cache.locks import holder, try_lock
-from tokensweep.compare.gate import problems
 from tokensweep.compare.stage import check_baseline
 from tokensweep.derive.standing import Ledger
 from tokensweep.errors import Fault, InputError
@@ -20,9 +19,9 @@ from tokensweep.run.trail import trail_of
 from tokensweep.slurm import queue, resources
 from tokensweep.slurm.watch import Watch
 from tokensweep.summarize.terminal import print_summary
+from tokensweep.sweep.gate import objections
 from tokensweep.sweep.graph import Graph
 from tokensweep.sweep.settings import load_settings
-from tokensweep.tuning.gate import unfinished
 
 _CANCEL_PATIENCE_S = 120
 
@@ -58,26 +57,29 @@ class Sweep(Graph):
             self._say_when_measured()
 
     def _say_when_measured(self) -> None:
-        standings = self.agenda.standings.values()
-        probes = [
+        probes = (
             point for search in self.plan.searches for point in trail_of(self.run.folder, search).points
+        )
+        standings = list(self.agenda.standings.values())
+        done = [
+            s.completed.record
+            for s in standings + list(map(Ledger(self.run).standing, probes))
+            if s.completed
         ]
-        ends = [
-            s.completed.record.provenance.ended_s
-            for s in (*standings, *map(Ledger(self.run).standing, probes))
-            if s.completed and s.completed.record
-        ]
-        if ends:
+        if ends := [record.provenance.ended_s for record in done if record]:
+            if self.agenda.current.exists() and self.run.receipt.exists():
+                # Standard output may be a graph for `dot`.
+                with contextlib.redirect_stdout(sys.stderr):
+                    self._show()
             first, last = (
                 time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(end)) for end in (min(ends), max(ends))
             )
             when = f"at {last}" if first == last else f"from {first} to {last}"
-            _say(f"Nothing to measure: the results in {self.run.folder} were measured {when}.")
-            _say(f"`tokensweep status {self.settings.run}` lists them; the report is {self.run.report}.")
+            _say(f"Nothing to measure: these results were measured {when}.")
+            _say("To measure afresh beside them, name a new run: `--config run=NAME`.")
         if given_up := sum(bool(standing.attempts) and not standing.completed for standing in standings):
             most = self.settings.max_attempts
             _say(f"{given_up} failed {most} times. To try again, add `--config max_attempts={most + 1}`.")
-        _say("To measure afresh beside them, name a new run: `--config run=NAME`.")
 
     def start(self) -> None:
         with _one_message():
@@ -149,9 +151,7 @@ class Sweep(Graph):
             if {job.rule.name for job in self._workflow.scheduler.failed} != {"gate"}:
                 rebuild(self.run, self.baseline, self.settings.compare)
             self._show()
-            for problem in problems(self.run, strict=self.settings.gate == "strict")[:10] + unfinished(
-                self.run
-            ):
+            for problem in objections(self.run, self.settings.gate):
                 _say(f"error: {problem}")
 
     def _release(self) -> None:

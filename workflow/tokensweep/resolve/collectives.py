@@ -7,13 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from tokensweep.collectives.support import why_unsupported
-from tokensweep.containers.images import is_file
 from tokensweep.errors import InputError
 from tokensweep.files import fingerprint
 from tokensweep.resolve.identity import Identifier
 from tokensweep.resolve.recipes import Document
 from tokensweep.resolve.sites import load_site
-from tokensweep.run.plan import Model, Plan, Point, Process, Server
+from tokensweep.run.plan import Model, Plan, Point, Process, Server, is_image_file
 from tokensweep.spec.collectives import Case, CollectiveRecipe, Experiment, Filters, Ranks, by_name
 from tokensweep.spec.fields import locate
 from tokensweep.spec.measurement import Load
@@ -99,7 +98,7 @@ def _ranks(recipe: CollectiveRecipe, document: Document, pool: str | None, site:
     image, python = (own.image or recipe.image), (own.python or recipe.python)
     if image and site.images.get(image):
         image = site.images[image]
-    elif image and is_file(image):
+    elif image and is_image_file(image):
         image = str(locate(written["image"] or image))
     if python and not image and ("/" in python):
         python = str(locate(written["python"] or python))

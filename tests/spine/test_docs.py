@@ -1,0 +1,117 @@
+"""The manual's links, recipes and commands."""
+
+import json
+import re
+import shlex
+import socket
+import subprocess
+
+import pytest
+import yaml
+
+from tests.sweeps import BIN, MODEL, ROOT, fixed, simulated
+from tokensweep.resolve.planner import make_plan
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(name):
+    (page,) = [page for page in PAGES if page.stem == name]
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("name", ["recipes", "servers", "tuning", "workloads"])
+def test_recipe_excerpts_plan(name, tmp_path):
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "output_tokens": 1}')
+    rest = {"model": {"id": MODEL}, "server": {"engine": "vllm"}, "workloads": {"chat": fixed([1])}}
+    for block in blocks(ROOT / f"docs/{name}.md", "yaml"):
+        lacking = {key: value for key, value in rest.items() if key not in yaml.safe_load(block)}
+        (tmp_path / "r.yaml").write_text(block + (yaml.safe_dump(lacking) if lacking else ""))
+        assert make_plan([str(tmp_path / "r.yaml")], "h100").servers
+
+
+# In an order in which a reader could follow them.
+LOCAL = ("README", "resuming", "comparing", "outputs", "recipes", "collectives", "tuning")
+ELSEWHERE = ("clusters", "workloads")
+
+
+def test_every_page_with_commands_is_run_below():
+    assert {page.stem for page in PAGES if blocks(page, "sh")} == {*LOCAL, *ELSEWHERE}
+
+
+def follow(sweep, argv, expect=0):
+    done = subprocess.run(
+        [*sweep.prefix, BIN / argv[0], *argv[1:]],
+        cwd=sweep.folder,
+        env=sweep.env,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == expect, (argv, done.stdout[-2000:], done.stderr[-2000:])
+
+
+@pytest.mark.slow
+def test_commands_on_one_machine(sweep):
+    """The default recipe is swapped for a simulated one. Sweeps with real tests of their own are dry runs."""
+    sweep.recipe(workloads={"w": fixed([2])}, server=simulated("--step-ms", 30))
+    (sweep.folder / "config/config.yaml").write_text("recipes: mine\ncompare: {boot_noise: 0.5}\n")
+    follow(sweep, ["snakemake"])
+    result = {"model_id": "m", "max_concurrency": 1, "duration": 2, "completed": 4, "num_prompts": 4}
+    result |= {
+        "total_input_tokens": 40,
+        "total_output_tokens": 20,
+        "output_throughput": 10,
+        "total_token_throughput": 30,
+    }
+    (sweep.folder / "their-results").mkdir()
+    (sweep.folder / "their-results/a.json").write_text(json.dumps(result))
+    for argv in (argv for name in LOCAL for argv in commands(name)):
+        if argv[0] == "make":
+            subprocess.run([*argv, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+        elif argv[0] == "snakemake" and any(word.startswith("recipes=") for word in argv):
+            follow(sweep, ["snakemake", "-n", *argv[1:]])
+        else:
+            # A simulated run is not for publication.
+            follow(sweep, argv, expect=int(argv[1] == "export"))
+
+
+@pytest.mark.slow
+def test_commands_on_a_cluster(slurm_sweep, tokenizer_folder):
+    recipe = slurm_sweep.recipe(model={"id": str(tokenizer_folder)}, workloads={"w": fixed([1])})
+    document = yaml.safe_load(recipe.read_text())
+    document["server"]["served_name"] = MODEL
+    (slurm_sweep.folder / "recipes/pilot/dsv41flash-h100.yaml").write_text(yaml.safe_dump(document))
+    for argv in commands("clusters"):
+        follow(slurm_sweep, argv)
+    assert [row["status"] for row in slurm_sweep.rows()] == ["valid"]
+
+
+def test_commands_against_a_running_server(sweep):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    bench, simulate = ([word.replace("8000", str(port)) for word in argv] for argv in commands("workloads"))
+    with subprocess.Popen(
+        [BIN / simulate[0], *simulate[1:]], env=sweep.env, stdout=subprocess.PIPE
+    ) as server:
+        try:
+            server.stdout.readline()
+            follow(sweep, bench)
+        finally:
+            server.kill()
+    assert (sweep.folder / "point/point.json").exists()
