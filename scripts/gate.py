@@ -1,15 +1,14 @@
 import sys
 from pathlib import Path
 
-from tokensweep.compare.gate import problems
 from tokensweep.run.layout import Run
 from tokensweep.sweep.entry import enter
-from tokensweep.tuning.gate import unfinished
+from tokensweep.sweep.gate import objections
 
 
 def main(run: str, gate: str) -> None:
-    if found := problems(Run(Path(run)), strict=gate == "strict") + unfinished(Run(Path(run))):
-        sys.exit("\n".join(found[:10]))
+    if found := objections(Run(Path(run)), gate):
+        sys.exit("\n".join(found))
 
 
 enter(main)

@@ -1,8 +1,8 @@
 """Every interface on a matrix the size of InferenceX's (200 recipes, 2,000 points), and at ten times that.
 
 The recipes are generated: vLLM and SGLang, a quarter with arguments that follow concurrency, half
-disaggregated. The finished run is one real capture of the simulated server, copied to every point. The trivial
-graph has as many jobs, each a `touch`. Times are the least of three runs.
+disaggregated. The finished run is one real capture of the simulated server, copied to every point.
+The trivial graph has as many jobs, each a `touch`. Times are the least of three runs.
 """
 
 import contextlib

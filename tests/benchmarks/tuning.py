@@ -1,7 +1,7 @@
 """Searches through Snakemake, on the simulated server with a known optimum and seeded noise.
 
-The noise is 1% between boots and 0.5% within one. Measured time is the captures' own, warm-up included and boots
-aside. Each search is set beside the whole grid, measured in the same run.
+The noise is 1% between boots and 0.5% within one. Measured time is the captures' own, warm-up included and
+boots aside. Each search is set beside the whole grid, measured in the same run.
 """
 
 import math

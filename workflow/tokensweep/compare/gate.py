@@ -24,6 +24,8 @@ def causes(rows: list[Row], conclusion: Conclusion, *, strict: bool) -> list[str
         for row in owed
         if row.under_min_score
     ]
+    if rows and all(row.status == "unsupported" for row in rows):
+        lines.append("Nothing was measured: the site supports none of these cases.")
     lines += [f"regression: {line}" for line in conclusion.regressions]
     if strict and conclusion.verdict not in ("pass", "regression"):
         lines.append(f"The gate is strict, and the verdict is {conclusion.verdict}. {conclusion.headline}")

@@ -83,6 +83,9 @@ def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | No
     point, outcome, power = result
     server, seen = plan.servers[point.server], outcome.provenance or Provenance()
     site = plan.site_of(server)
+    libraries = (
+        outcome.details.get("collectives", {}).get("versions", {}) if isinstance(outcome, PointResult) else {}
+    )
     hardware = ", ".join(sorted(set(seen.hardware))) or site.get("gpu")
     basis = {"kind": point.kind, "method": point.method, "forced_acceptance": server.forced_acceptance}
     if isinstance(outcome, PointResult):
@@ -115,7 +118,8 @@ def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | No
         | (outcome.basis if isinstance(outcome, EvalResult) else {"workload": point.workload_id}),
         identity=identity_of(point, server, site),
         settings=_flat({name: value for name, value in point.spec.items() if name not in _LOADS}),
-        server=described | _flat({"hardware": hardware, "version": seen.versions, "pin": seen.pins}),
+        server=described
+        | _flat({"hardware": hardware, "version": seen.versions | libraries, "pin": seen.pins}),
         labels=point.labels,
     )
     if power:

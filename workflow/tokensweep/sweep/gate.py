@@ -1,0 +1,18 @@
+"""Everything that makes a sweep exit non-zero."""
+
+from tokensweep.compare.gate import problems
+from tokensweep.files import read_json
+from tokensweep.results.search import SearchResult
+from tokensweep.run.layout import Run
+
+_MOST = 10
+
+
+def objections(run: Run, gate: str) -> list[str]:
+    """A search that found nothing, or used up its budget, has answered. One that broke off has not."""
+    found = problems(run, strict=gate == "strict")
+    for search in run.plan().searches:
+        result = read_json(run.search_file(search), SearchResult)
+        if not (result.finished or result.out_of_budget):
+            found.append(f"{search.folder}: {result.notes[0]}")
+    return found[:_MOST]
