@@ -27,4 +27,6 @@ def test_the_rust_client_agrees_on_the_counts(bench, url, store, tokenizer_folde
     subprocess.run(rust_command(store, url, tokenizer_folder, tmp_path, *flags, FOR_LLAMA_CPP), check=True)
     theirs = json.loads((tmp_path / "result.json").read_text())
     ours = bench(url, isl=64, osl=16, requests=8, concurrency=4, stall_timeout=300)["tokens"]
-    assert (ours["input"], ours["output"]) == (theirs["total_input_tokens"], theirs["total_output_tokens"])
+    # For each request: it reuses connections, and loses a request when llama.cpp has closed one.
+    for name in ("input", "output"):
+        assert ours[name] / 8 == theirs[f"total_{name}_tokens"] / theirs["completed"]

@@ -29,7 +29,7 @@ TIMED_STREAMS = 64
 _READ_BYTES = 1 << 16
 _BATCH_S = 0.0005
 _LONGEST_WAIT_S = 0.01
-_NAP_FROM_STREAMS = 128
+_NAP_S, _NAP_FROM_STREAMS = 0.001, 128
 _TICK_S = 0.1
 # A stream that has not woken the loop for this long is read anyway: it may have ended below its mark.
 _UNREAD_S = 1.0
@@ -127,8 +127,8 @@ class _Loop:
 
     def wait(self) -> None:
         due_s = min(self.driver.next_s(), self.held[0][0] if self.held else math.inf)
-        if self.stamped and len(self.active) >= _NAP_FROM_STREAMS and due_s - time.time() > 2 * _BATCH_S:
-            time.sleep(_BATCH_S)  # The stamps keep, and waking for each packet costs more than reading it.
+        if self.stamped and len(self.active) >= _NAP_FROM_STREAMS and due_s - time.time() > 2 * _NAP_S:
+            time.sleep(_NAP_S)  # The stamps keep, and waking for each packet costs more than reading it.
         timeout_s = min(max(0.0, due_s - time.time()), _LONGEST_WAIT_S)
         began_s = time.time()
         # Unlike epoll, select does not round its timeout up to a millisecond.
@@ -165,7 +165,7 @@ class _Loop:
             if stream.deferred:
                 if self.receive(stream, now_s - seen_s):
                     waiting, data = len(stream.reads), stream.reads[-1][0]
-                    if waiting >= _DECODE_BY or len(data) > 4096 or data.find(b"[DONE]") >= 0:
+                    if waiting >= _DECODE_BY or len(data) > 4096 or data.find(b"[DONE]", -32) >= 0:
                         self.decode(stream)
                     elif waiting == _DECODE_AT:
                         self.undecoded.append(stream)
@@ -257,7 +257,8 @@ class _Loop:
         if not data:
             self.lose(stream, None)
             return False
-        stream.reads.append((data, ancillary or time.time(), behind_s))
+        stream.kernel_stamped = bool(ancillary)
+        stream.reads.append((data, stamps.seconds(ancillary) if ancillary else time.time(), behind_s))
         return True
 
     def read(self, stream: Stream, behind_s: float) -> None:
@@ -289,11 +290,12 @@ class _Loop:
         stream.looked_s = stream.heard_s
         if reply.chunks > before:
             self.progress_s = max(self.progress_s, stream.heard_s)
+            if not before:
+                self.replies += 1
+                self.stamped += stream.kernel_stamped
         if reply.ended:
             self.retire(stream)
         elif reply.chunks and not before:
-            self.replies += 1
-            self.stamped += stream.kernel_stamped
             # By lot, and not first come: the first of a wave see more of the others' prefill.
             reply.timed = not stream.kernel_stamped or self.sample.random() * self.peak < self.timed_streams
             stream.deferred, stream.opening = reply.timed, (reply.size, reply.chunks)

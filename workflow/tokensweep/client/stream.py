@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from tokensweep.client import stamps
 from tokensweep.client.connection import Connection
 from tokensweep.client.driver import Request
 from tokensweep.client.reply import Reply
 from tokensweep.client.table import Row
 
 # The bytes; the kernel's stamp, or else the time of the read; and how far behind the client was.
-Read = tuple[bytes, list[tuple[int, int, bytes]] | float, float]
+Read = tuple[bytes, float, float]
 
 
 class Stream:
@@ -32,17 +31,14 @@ class Stream:
         self.opening = (0, 0)
 
     def decode(self) -> None:
-        reply, tls = self.reply, self.connection.tls
-        for data, stamp, behind_s in self.reads:
+        reply, tls, awaited = self.reply, self.connection.tls, self.reply.first_s is None
+        for data, stamp_s, behind_s in self.reads:
             if reply.ended:
                 break
-            waiting = reply.first_s is None
-            self.heard_s = stamp if isinstance(stamp, float) else stamps.seconds(stamp)
-            reply.feed(self.connection.decrypt(data) if tls else data, self.heard_s, behind_s)
-            if waiting:
-                self.kernel_stamped = not isinstance(stamp, float)
-                if not self.kernel_stamped:
-                    reply.ttft_doubt_s = behind_s
+            self.heard_s = stamp_s
+            reply.feed(self.connection.decrypt(data) if tls else data, stamp_s, behind_s)
+        if awaited and not self.kernel_stamped:
+            reply.ttft_doubt_s = self.reads[-1][2]
         self.reads.clear()
 
     def row(self) -> Row:
