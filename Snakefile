@@ -12,13 +12,13 @@ if workflow.is_main_process:
     sweep = Sweep(config, workflow)
     RUN = sweep.run
 
-    # Every point and pending job is named, or a partial summary would pass for a finished sweep.
+    # Every pending job is named, or a partial summary would pass for a finished sweep.
     rule all:
         default_target: True
         localrule: True
         input:
             sweep.markers,
-            sweep.results,
+            sweep.absent(),
             RUN.state / "gate-passed",
 
     include: "rules/resolve.smk"

@@ -1,6 +1,6 @@
 rule prepare:
     input:
-        frozen=f"{JOB}/frozen.json",
+        frozen=sweep.frozen,
     output:
         order=f"{JOB}/order.json",
     log:
@@ -13,7 +13,7 @@ rule prepare:
     resources:
         **sweep.resources("prepare"),
     shell:
-        script("prepare") + " {input.frozen:q} > >(tee {log:q} >&2) 2>&1"
+        script("prepare") + " {output.order:q} > >(tee {log:q} >&2) 2>&1"
 
 
 rule serve:

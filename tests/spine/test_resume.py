@@ -85,6 +85,13 @@ def test_deleting_a_point_measures_it_alone(finished):
     assert statuses(finished) == ["valid", "valid"]
 
 
+def test_a_deleted_result_is_derived_again_without_a_boot(finished):
+    (finished.results / "small/w/c2/point.json").unlink()
+    finished.run()
+    assert finished.read("small/w/c2/point.json")["valid"]
+    assert finished.boots() == 1
+
+
 def test_a_new_run_measures_everything_beside_the_old(finished):
     kept = finished.evidence()
     finished.run(run="1.10")

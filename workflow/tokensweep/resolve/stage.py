@@ -52,10 +52,14 @@ class Agenda:
         self.resolved = run.state / "resolved"
         declared = msgspec.json.encode(msgspec.structs.replace(plan, source=None)).decode()
         self.current = run.state / f"resolved-{fingerprint(declared)}.{fingerprint(plan.source)}"
+        # Never the name of an earlier one, so that `resolve` runs whenever there is a job to freeze.
+        jobs = fingerprint(
+            [(booking.name, [point.key for point in booking.points]) for booking in self.bookings]
+        )
+        self.booked = run.state / f"resolved-{jobs}.{os.urandom(4).hex()}"
 
     def outputs(self) -> list[Path]:
-        frozen = [Job(self.run, booking.name).frozen_file for booking in self.bookings]
-        return [self.resolved, self.current, *frozen]
+        return [self.resolved, self.current, *[self.booked] * bool(self.bookings)]
 
 
 def _is_open(run: Run, search: Search) -> bool:
@@ -86,5 +90,5 @@ def resolve(settings: Settings, expected: list[Path]) -> None:
             slurm_conf=os.environ.get("SLURM_CONF"),
         )
         write_json(Job(run, booking.name).frozen_file, order)
-    for marker in expected[:2]:
+    for marker in expected:
         marker.touch()

@@ -8,10 +8,9 @@ from typing import Any
 from tokensweep.run.plan import Server
 
 _PREPARE_MINUTES = 240
-KEYS = (
-    *("slurm_partition", "slurm_account", "slurm_extra", "qos", "constraint", "runtime"),
-    *("nodes", "nodes_in_use", "gres", "tasks", "tasks_per_gpu", "cpus_per_task", "mem_mb", "mpi"),
-)
+# `mpi` present but false: the plugin then neither asks for several tasks nor wraps the job in `srun -n1`,
+# inside which no step could reach another node.
+UNWRAPPED = {"mpi": 0}
 
 
 def sbatch_environment(slurm: dict[str, Any]) -> dict[str, str]:
@@ -20,9 +19,7 @@ def sbatch_environment(slurm: dict[str, Any]) -> dict[str, str]:
 
 
 def _shared(slurm: dict[str, Any]) -> dict[str, Any]:
-    # `mpi` present but false: the plugin then neither asks for several tasks nor wraps the job in
-    # `srun -n1`, inside which no step could reach another node.
-    return {"slurm_account": slurm["account"], "qos": slurm["qos"], "mpi": 0, "tasks_per_gpu": 0}
+    return UNWRAPPED | {"slurm_account": slurm["account"], "qos": slurm["qos"], "tasks_per_gpu": 0}
 
 
 def for_rule(

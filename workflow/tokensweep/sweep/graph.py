@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tokensweep.compare.sides import located
-from tokensweep.files import fingerprint, read_json
+from tokensweep.files import fingerprint
 from tokensweep.resolve.stage import Agenda
-from tokensweep.run.jobs import Job, Order
+from tokensweep.run.jobs import Job
 from tokensweep.run.layout import RESULTS, Run
 from tokensweep.run.trail import trail_of
 from tokensweep.slurm import resources
@@ -33,17 +33,10 @@ class Jobs:
     run_pattern = job_pattern = "[^/]+"
     prepare_is_local = False
     serve_threads = 1
+    frozen = f"{JOB}/frozen.json"
 
-    def needs(self, rule: str, wildcards: Any) -> dict[str, Any]:
-        order = read_json(Job(Run(RESULTS / wildcards.run), wildcards.job).frozen_file, Order)
-        server = next(iter(order.servers.values()))
-        return resources.for_rule(rule, server, order.seconds, order.site["slurm"])
-
-    def resources(self, rule: str) -> dict[str, Callable[[Any], Any]]:
-        def reader(key: str) -> Callable[[Any], Any]:
-            return lambda wildcards: self.needs(rule, wildcards).get(key)
-
-        return {key: reader(key) for key in resources.KEYS}
+    def resources(self, rule: str) -> dict[str, Any]:
+        return resources.UNWRAPPED
 
 
 class Graph(Jobs):
@@ -68,22 +61,42 @@ class Graph(Jobs):
         self._pending = {
             point.folder: booking.name for booking in agenda.bookings for point in booking.points
         }
-        self.results = [str(self.run.result_file(point)) for point in self.plan.points]
-        self.results += [str(self.run.power_file(point)) for point in self.plan.points if not point.is_eval]
+        self.frozen = str(agenda.booked)
+        last = (self.run.result_file(p) if p.is_eval else self.run.power_file(p) for p in self.plan.points)
+        self.results = list(map(str, last))
         self.results += [str(self.run.search_file(search)) for search in self.plan.searches]
         self.baseline = located(Path(settings.baseline).expanduser()) if settings.baseline else None
 
-    def needs(self, rule: str, wildcards: Any) -> dict[str, Any]:
-        booking = self.bookings[wildcards.job]
+    def _needs(self, rule: str, name: str) -> dict[str, Any]:
+        booking = self.bookings[name]
         slurm = self.plan.site_of(booking.server)["slurm"]
-        return resources.for_rule(
-            rule, booking.server, booking.seconds, slurm, self.avoid.get(booking.name, ())
-        )
+        return resources.for_rule(rule, booking.server, booking.seconds, slurm, self.avoid.get(name, ()))
 
-    def resources(self, rule: str) -> dict[str, Callable[[Any], Any]]:
-        return (
-            super().resources(rule) if self.slurm and (rule == "serve" or not self.prepare_is_local) else {}
-        )
+    def resources(self, rule: str) -> dict[str, Any]:
+        """Constants wherever the jobs agree: Snakemake is slow to call a function for each job."""
+        if not (self.slurm and self.bookings) or (rule == "prepare" and self.prepare_is_local):
+            return {}
+
+        def reader(key: str) -> Callable[[Any], Any]:
+            return lambda wildcards: self._needs(rule, wildcards.job)[key]
+
+        first, *others = (self._needs(rule, name) for name in self.bookings)
+        # A second try adds nodes to exclude.
+        varying = {"slurm_extra"} | {key for key in first for other in others if other[key] != first[key]}
+        return {key: reader(key) if key in varying else value for key, value in first.items()}
+
+    def absent(self) -> list[str]:
+        """Derived files that were deleted. The summary, being there, would not ask for them."""
+        derived = [point for point in self.plan.points if point.folder not in self._pending]
+        files = [
+            *map(self.run.result_file, derived),
+            *(self.run.power_file(p) for p in derived if not p.is_eval),
+        ]
+        return [
+            str(file)
+            for file in (*files, *map(self.run.search_file, self.plan.searches))
+            if not file.exists()
+        ]
 
     def served(self, wildcards: Any) -> list[Path]:
         """The marker of the job that will measure this point, or else of the one that did."""
