@@ -22,9 +22,9 @@ lint: .venv/for-test
 	$(BIN)/mypy
 
 dry-run: .venv/for-run  ## Plan every shipped recipe and profile, without running anything
-	$(BIN)/snakemake --dry-run --quiet all --config recipes=recipes run=dry-run
-	$(BIN)/snakemake --dry-run --quiet all --profile h100 --config run=dry-run
-	$(BIN)/snakemake --dry-run --quiet all --profile mi355x --config run=dry-run
+	$(BIN)/snakemake --dry-run --quiet --config recipes=recipes run=dry-run
+	$(BIN)/snakemake --dry-run --quiet --profile h100 --config run=dry-run
+	$(BIN)/snakemake --dry-run --quiet --profile mi355x --config run=dry-run
 
 bench: .venv/for-test  ## Time tokensweep beside its peers; ONLY=client picks one benchmark
 	$(BIN)/python -m tests.benchmarks $(ONLY)

@@ -130,6 +130,7 @@ def test_spelling_order_and_limits_are_not_identity(text):
     ("old", "new"),
     [
         ("abc", "abd"),
+        ("engine: vllm", "engine: vllm\n  served_name: other"),
         ("4096", "4097"),
         ("isl: 100", "isl: 101"),
         ("gpus: 1", "gpus: 1\n  env: {A: 1}"),
@@ -138,6 +139,12 @@ def test_spelling_order_and_limits_are_not_identity(text):
 )
 def test_what_can_change_a_measurement_is_identity(old, new):
     assert set(fingerprints(plan(RECIPE.replace(old, new)))).isdisjoint(fingerprints(plan()))
+
+
+def test_two_models_behind_one_endpoint_are_two_servers():
+    endpoint = "server: {engine: endpoint, url: 'http://127.0.0.1:1', served_name: a}\nworkloads"
+    text = "model: {id: org/name}\n" + endpoint + RECIPE.split("workloads")[1]
+    assert len(plan(text + "variants: {b: {server: {served_name: b}}}").servers) == 2
 
 
 def test_hardware_is_identity():

@@ -201,10 +201,16 @@ def test_bad_input_is_one_message_and_makes_nothing(sweep):
 def test_secrets_reach_the_server_and_nothing_else(sweep):
     secret = "hf_s3cr3tvalue"
     sweep.env |= {"HF_TOKEN": secret, "OPENAI_API_KEY": secret + "2"}
-    command = ["sh", "-c", 'echo "token $HF_TOKEN"; exec "$@"', "sh", *simulated()["command"]]
+    command = [
+        "sh",
+        "-c",
+        'echo "token $HF_TOKEN, threads ${OMP_NUM_THREADS-unset}"; exec "$@"',
+        "sh",
+        *simulated()["command"],
+    ]
     sweep.recipe(workloads={"w": fixed([1])}, server={"engine": "command", "command": command})
     assert secret not in sweep.run()
-    assert "token [redacted]" in next(sweep.results.rglob("server.log")).read_text()
+    assert "token [redacted], threads unset" in next(sweep.results.rglob("server.log")).read_text()
     assert not [
         path for path in sweep.folder.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()
     ]

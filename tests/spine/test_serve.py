@@ -91,6 +91,12 @@ def test_a_foreign_listener_is_neither_measured_nor_killed(sweep, job):
     assert Ledger(made.run).standing(made.order().points[0]).reason == "foreign_listener"
 
 
+def test_a_server_that_fails_only_after_the_last_reply_costs_no_point(sweep, job):
+    # One readiness probe, one warm-up request and the point's eight.
+    (standing,) = served(sweep, job(server=simulated("--fault", "error", "--fault-after", 10)))
+    assert standing.completed
+
+
 def test_a_server_with_another_model_is_refused(sweep, job):
     (standing,) = served(sweep, job(server=simulated("--model", "other")))
     assert standing.reason == "wrong_model"

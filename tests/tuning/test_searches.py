@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.sweeps import ROOT, fixed, simulated, wait_for
+from tests.sweeps import MODEL, ROOT, fixed, simulated, wait_for
 from tokensweep.errors import InputError
 from tokensweep.resolve.planner import make_plan
 
@@ -34,6 +34,21 @@ def test_a_search_that_is_killed_resumes_without_repeating_a_probe(sweep):
     assert sweep.boots() == 2
     assert "Nothing to be done" in sweep.run()
     assert sweep.command("verify", "main")
+
+
+def test_a_failed_prepare_is_no_verdict_on_a_load(sweep, tokenizer_folder):
+    model = {"id": MODEL, "tokenizer": str(sweep.folder / "tokenizer")}
+    sweep.recipe(model=model, workloads={"w": fixed([1, 2])}, search={"slo": {"ttft_p50_ms": 1e5}})
+    (sweep.folder / "tokenizer").mkdir()
+    sweep.run(expect=1)
+    assert not sweep.read("small/search.json")["finished"]
+    shutil.copytree(tokenizer_folder, sweep.folder / "tokenizer", dirs_exist_ok=True)
+    shutil.rmtree(sweep.results / "@pins")
+    sweep.run()
+    assert (sweep.read("small/search.json")["passing"], sweep.read("small/search.json")["failing"]) == (
+        2,
+        None,
+    )
 
 
 def tuning(sweep, **tune):

@@ -34,6 +34,7 @@ class Identifier:
             server.engine,
             server.model,
             server.url,
+            server.served_name,
             [replace(process, probes=[]) for process in server.processes],
             server.nodes,
             server.gpus,

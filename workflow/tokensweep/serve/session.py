@@ -11,9 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tokensweep.cache.pins import Pins
-from tokensweep.errors import Fault
-from tokensweep.kinds import preload, spec_of
+from tokensweep.errors import Fault, InputError
+from tokensweep.kinds import kind, preload, spec_of
 from tokensweep.redaction import redact, secret_values
+from tokensweep.results.point import PointResult
 from tokensweep.run import evidence
 from tokensweep.run.capture import Capture
 from tokensweep.run.evidence import Provenance, Record, Window
@@ -230,7 +231,7 @@ class Session:
                 fault = raised
         # A client whose server died sees only failed requests, and may well have run to its end.
         dead = None if isinstance(fault, Stop) else up.boot.death()
-        if fault or dead:
+        if fault or (dead and not _untouched(point, up.server, folder)):
             fault, window = self.stopping.cause() or dead or fault, None
         try:
             up.telemetry.save(window, folder, point.power)
@@ -252,6 +253,14 @@ class Session:
         self.say(f"{point.folder}: {f'not completed: {message}' if fault else took}")
         # Requests that the client gave up on may still be running, and would weigh on the next point.
         return not dead and not (fault and fault.reason == "deadline")
+
+
+def _untouched(point: Point, server: Server, folder: Path) -> bool:
+    """Whether the server lasted until the capture's final reply."""
+    with contextlib.suppress(Fault, InputError, OSError, ValueError):
+        result = kind(point.kind).derive(point, server, folder)
+        return not result.reasons and not (isinstance(result, PointResult) and result.requests.failed)
+    return False
 
 
 def _is_mock(process: Process) -> bool:

@@ -16,15 +16,17 @@ from tokensweep.spec.site import Site
 from tokensweep.spec.tuning import Tune
 from tokensweep.summarize.results import result_of
 from tokensweep.summarize.rows import rows_of
+from tokensweep.telemetry.policy import POWER_REQUIRED
 from tokensweep.tuning.contest import Contest
 from tokensweep.tuning.limit import Limit
 from tokensweep.tuning.readings import Reading, Unfinished
 
-# Failures of the node or the job. They are no verdict on a variant or a load.
-_TRIED_AGAIN = NOT_ITS_FAULT | {
-    *("gpus_occupied", "foreign_listener", "port_taken", "disk_full", "node_broken", "pid_limit"),
-    *("method_changed", "pin_changed", "job_failed", "client_crashed"),
+# Failures that are a verdict on a variant or a load. Any other, such as a full disk, is tried again.
+_VERDICTS = {
+    *("boot_failed", "boot_timeout", "boot_stalled", "bad_arguments", "out_of_memory", "context_exceeded"),
+    *("device_assert", "illegal_address", "draft_graph_capture", "image_bug", "page_size_mismatch"),
 }
+_NO_VERDICTS = NOT_ITS_FAULT | {"client_crashed", "bad_input", "disk_full", "node_broken", POWER_REQUIRED}
 
 
 class Lab:
@@ -101,4 +103,6 @@ class Retrace(Exception):
 
 
 def _settled(standing: Standing) -> bool:
-    return bool(standing.completed) or standing.reason not in _TRIED_AGAIN
+    record = standing.attempts[-1].record if standing.attempts else None
+    broke_under_load = record and record.reason == standing.reason and record.reason not in _NO_VERDICTS
+    return bool(standing.completed or broke_under_load or standing.reason in _VERDICTS)
