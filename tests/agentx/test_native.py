@@ -36,7 +36,8 @@ def test_a_replay_sends_what_the_traces_say_and_reports_it(play, tmp_path):
     keys = {"routing_headers": ["X-Dynamo-Session-ID"], "extra_body": {"temperature": 0}, "duration": 2}
     with Recorder() as server:
         result = play(server, **keys, live={"gpus": {"aggregated": 4}})
-    assert set(result.reasons) <= {"client_bottleneck"}
+    # A busy machine can cause either, since this server answers in one piece.
+    assert set(result.reasons) <= {"client_bottleneck", "stream_buffered"}
     seen = {one.headers["x-request-id"]: one for one in server.seen}
     plays, sessions = defaultdict(list), defaultdict(set)
     for row in rows(tmp_path / "0"):

@@ -1,6 +1,7 @@
 """agentx-harness itself, from its pinned environment."""
 
 import functools
+import hashlib
 import itertools
 import json
 import shutil
@@ -52,16 +53,17 @@ def test_traces_that_it_would_misread_are_refused(tmp_path, store):
 @pytest.mark.slow
 def test_a_hub_corpus_is_rendered_beforehand_and_played_offline(tmp_path, store, monkeypatch):
     sessions = [busy_session(name, 0.2) for name in "abc"] + [trace("huge", [request(0, range(99))])]
+    commit = hashlib.sha1(json.dumps(sessions).encode()).hexdigest()
 
-    def download(repo, commit, repo_type, patterns, folder):
-        assert (repo, repo_type) == (CORPUS, "dataset")
+    def download(repo, revision, repo_type, patterns, folder):
+        assert (repo, revision, repo_type) == (CORPUS, commit, "dataset")
         (folder / "traces.jsonl").write_text("".join(json.dumps(session) + "\n" for session in sessions))
         card = "configs:\n- config_name: default\n  data_files:\n  - {split: train, path: traces.jsonl}"
         (folder / "README.md").write_text(f"---\n{card}\n---\n")
 
     store.tokenizer(server_with().model)
     monkeypatch.setattr("tokensweep.cache.hub.download", download)
-    monkeypatch.setattr("tokensweep.cache.hub.resolve_revision", lambda *_: "c" * 40)
+    monkeypatch.setattr("tokensweep.cache.hub.resolve_revision", lambda *_: commit)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-never-stored")
     monkeypatch.setenv("AIPERF_HTTP_X_SESSION_ID_FROM_CORRELATION_ID", "true")
     keys = {"drop_traces_over": 2000, "routing_headers": ["X-SMG-Routing-Key"], "extra_body": {"top_p": 0.5}}
@@ -82,7 +84,7 @@ def test_a_hub_corpus_is_rendered_beforehand_and_played_offline(tmp_path, store,
     assert "x-session-id" not in headers
     assert not [file for file in folder.rglob("*.*") if b"sk-never-stored" in file.read_bytes()]
     figures = result.details["agentx"]
-    assert [figures["corpus"][key] for key in ("revision", "traces", "dropped")] == ["c" * 40, 4, 1]
+    assert [figures["corpus"][key] for key in ("revision", "traces", "dropped")] == [commit, 4, 1]
     assert {row.tags["stream"][0] for row in rows(folder)} <= set("abc")
     assert figures["server_metrics"]["cache"]["gpu_cache_hit_rate"] == 0.6
     assert figures["submission"]["exit_code"] == 0

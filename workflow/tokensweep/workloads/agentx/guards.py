@@ -89,6 +89,7 @@ def findings(table: Table, rows: list[Row], replay: Replay, spec: AgentX) -> lis
         validity.impossible_counts(table) or validity.unseen_tokens(table),
         validity.short_replies(table) if spec.extra_body.get("ignore_eos", True) else None,
         _truncation(table),
+        validity.buffered(table),
         # That rule takes lag as a share of busy time, of which an idle lane has little.
         validity.client_bottleneck(table) if delays_s.sum() > _HARMLESS_DELAY_S * len(delays_s) else None,
         validity.clock_step(table),
