@@ -50,13 +50,18 @@ def test_ctrl_c_during_boot(slurm_sweep, cluster):
     assert_clean_and_resumes(slurm_sweep, cluster, finished=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "term"])
-def test_an_interrupt_during_a_point(slurm_sweep, cluster, number):
+@pytest.mark.parametrize("how", ["ctrl-c", "sigterm-by-cancel"])
+def test_an_interrupt_during_a_point(slurm_sweep, cluster, how):
     running = start_held(slurm_sweep)
     status = slurm_sweep.command("status")
     assert "RUNNING on n1" in status
     assert "left: small/w/c2" in status
-    os.killpg(running.pid, number)
+    # A site's submit plugin may overwrite the comment. The id is on record.
+    cluster.run("scontrol", "update", f"JobId={cluster.queue()[0]}", "Comment=billing|x")
+    if how == "ctrl-c":
+        os.killpg(running.pid, signal.SIGINT)
+    else:
+        assert "Stopping the run's Snakemake" in slurm_sweep.command("cancel")
     assert running.wait(200) != 0
     assert cluster.queue() == []
     assert statuses(slurm_sweep) == ["valid", "missing"]
@@ -83,9 +88,13 @@ def test_snakemake_dies_and_cancel_finds_its_job_alone(slurm_sweep, cluster, num
     twin = cluster.run(
         "sbatch", "--parsable", f"--job-name={name}", f"--comment={comment}", "--wrap=sleep 300"
     ).strip()
-    for record in slurm_sweep.results.glob("@jobs/*/slurm-*"):
+    for record in slurm_sweep.results.glob("@jobs/*/slurm-[0-9]*"):
         record.unlink()
+    options = slurm_sweep.options
+    # Also where the profile is forgotten.
+    slurm_sweep.options = options if number == signal.SIGHUP else []
     assert f"still alive: {ours} (RUNNING" in slurm_sweep.run(expect=1)
+    slurm_sweep.options = options
     assert f"Cancelling Slurm job {ours}\n" in slurm_sweep.command("cancel")
     assert cluster.queue() == [twin]
     cluster.run("scancel", twin)

@@ -2,8 +2,8 @@
 
 import contextlib
 import fcntl
-import getpass
 import os
+import re
 import socket
 import sys
 from collections.abc import Iterator
@@ -24,6 +24,12 @@ def holder(path: Path) -> str:
     return "another process"
 
 
+def local_holder(path: Path) -> int | None:
+    """The holder's process id, if it is on this machine."""
+    match = re.search(rf" on {re.escape(socket.gethostname())}, process (\d+)", holder(path))
+    return int(match[1]) if match and is_held(path) else None
+
+
 @contextlib.contextmanager
 def try_lock(path: Path, timeout_s: float = 0) -> Iterator[bool]:
     lock = FileLock(path)
@@ -34,7 +40,10 @@ def try_lock(path: Path, timeout_s: float = 0) -> Iterator[bool]:
         return
     try:
         job = f", Slurm job {os.environ['SLURM_JOB_ID']}" if "SLURM_JOB_ID" in os.environ else ""
-        write_text(_note(path), f"{getpass.getuser()} on {socket.gethostname()}, process {os.getpid()}{job}")
+        write_text(
+            _note(path),
+            f"{os.environ.get('USER', os.getuid())} on {socket.gethostname()}, process {os.getpid()}{job}",
+        )
         yield True
     finally:
         lock.release()

@@ -1,9 +1,15 @@
 """`tokensweep cancel`."""
 
+import contextlib
+import os
+import signal
 import sys
+import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from tokensweep.cache.locks import holder, is_held, local_holder
+from tokensweep.errors import Fault
 from tokensweep.run.layout import RESULTS, Run
 from tokensweep.slurm import queue
 
@@ -15,6 +21,21 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
+def _stop_snakemake(found: Run, patience_s: float) -> None:
+    """While it lives, it would submit the next job."""
+    lock, deadline = found.state / "lock", time.monotonic() + patience_s
+    if pid := local_holder(lock):
+        print(f"Stopping the run's Snakemake, process {pid}")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+        while is_held(lock) and time.monotonic() < deadline:
+            time.sleep(0.2)
+    if is_held(lock):
+        raise Fault(
+            "run_locked", f"The run's Snakemake is still alive: {holder(lock)}. Stop it there, with Ctrl-C."
+        )
+
+
 def run(arguments: Namespace) -> int:
     # A CI clean-up step also runs after a sweep that never began.
     if not any(Run(folder).plan_file.is_file() for folder in (Path(arguments.run), RESULTS / arguments.run)):
@@ -22,11 +43,9 @@ def run(arguments: Namespace) -> int:
         print(f"No run named {arguments.run} has begun here, so it has no jobs. Runs here: {known}.")
         return 0
     found = Run.find(arguments.run)
-    if not found.plan().site.get("slurm"):
-        print(f"{found.folder} is not on a cluster. Its server ends with its Snakemake.")
-        return 0
+    _stop_snakemake(found, arguments.timeout)
     if survivors := queue.cancel(found, arguments.timeout, print):
         print(f"error: still in the queue: {queue.describe(survivors)}", file=sys.stderr)
         return 1
-    print(f"No job of {found.folder} is left in the queue.")
+    print(f"No job of {found.folder} is left.")
     return 0

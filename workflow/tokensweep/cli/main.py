@@ -17,7 +17,7 @@ COMMANDS = {
     "plan": "Show the boots, points, commands and GPU-hours of recipes",
     "doctor": "Check a site before any GPU is booked",
     "status": "Show what is done, running and failed, and why",
-    "cancel": "Stop a run's Slurm jobs, and confirm it",
+    "cancel": "Stop a run and its Slurm jobs, and confirm it",
     "cache": "List or prune the snapshot cache",
     "bench": "Measure one point against a running server",
     "simulate": "Run the simulated server",

@@ -60,7 +60,7 @@ def _job_lines(run: Run, on_slurm: bool, running: set[str | None]) -> Iterator[s
             where = f"on {entry.nodes}" if entry.nodes else f"({entry.reason})"
             line = f"Slurm job {entry.id}: {entry.state} {where}, {entry.time_left} left"
             yield f"{line}: {doing}" if doing else line
-    elif live:
+    if live and not running:
         begun = [job for job in jobs_of(run) if job.journal_file.exists()]
         for job in sorted(begun, key=lambda job: job.journal_file.stat().st_mtime)[-1:]:
             doing, point = _doing(job)
@@ -85,7 +85,7 @@ def run(arguments: Namespace) -> int:
     found = Run.find(arguments.run or _default_run())
     plan, ledger = found.plan(), Ledger(found)
     running: set[str | None] = set()
-    jobs = list(_job_lines(found, bool(plan.site.get("slurm")), running))
+    jobs = list(_job_lines(found, any(found.jobs.glob("*/slurm-*")), running))
     rows = [
         (
             point.folder,

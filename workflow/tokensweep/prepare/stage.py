@@ -40,6 +40,8 @@ def fill(order: Order, store: Store, points: list[Point], servers: list[Server])
         order.assets[point.key] = kind(point.kind).prepare(point, server, store, _salt(point, server))
         order.pins[point.key] = store.pins.used
     for server in (server for server in servers if server.fingerprint not in order.assets):
+        if order.search:  # Its job builds this server's prompts, without the network.
+            store.tokenizer(server.model)
         store.pins.used = {}
         order.assets[server.fingerprint] = _server_assets(server, store)
         order.pins[server.fingerprint] = store.pins.used

@@ -65,7 +65,7 @@ def plan_search(plan: Plan, variant: Variant, site: Site, identifier: Identifier
     question = [
         spec.model_dump(exclude={"budget_gpu_hours"}),
         [(p.key, p.spec.get("min_score"), p.spec.get("slo")) for p in opening],
-        list(needed),
+        sorted({point.key for point in planned}),
     ]
     plan.servers.update(zip(needed, servers, strict=True))
     plan.searches.append(

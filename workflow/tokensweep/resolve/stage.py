@@ -16,6 +16,7 @@ from tokensweep.run.jobs import Job, Order, jobs_of
 from tokensweep.run.layout import RESULTS, Run
 from tokensweep.run.plan import Search
 from tokensweep.run.trail import trail_of
+from tokensweep.slurm.queue import record_intent
 from tokensweep.spec.settings import Settings
 
 
@@ -89,6 +90,8 @@ def resolve(settings: Settings, expected: list[Path]) -> None:
             seconds=booking.seconds,
             slurm_conf=os.environ.get("SLURM_CONF"),
         )
-        write_json(Job(run, booking.name).frozen_file, order)
+        write_json((job := Job(run, booking.name)).frozen_file, order)
+        if order.site["slurm"]:
+            record_intent(job)
     for marker in expected:
         marker.touch()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tokensweep.errors import Fault
-from tokensweep.run.jobs import Job, jobs_of
+from tokensweep.run.jobs import Job
 from tokensweep.run.layout import Run
 
 ENDED = frozenset(
@@ -25,6 +25,7 @@ ENDED = frozenset(
     }
 )
 _FIELDS = ("%i", "%T", "%N", "%L", "%r", "%k", "%Z")
+_SEPARATOR = "|~|"
 _COMMAND_TIMEOUT_S = 60
 
 
@@ -71,9 +72,9 @@ def entries() -> list[Entry]:
         "--noheader",
         "--states=all",
         f"--user={os.getuid()}",
-        f"--format={'|'.join(_FIELDS)}",
+        f"--format={_SEPARATOR.join(_FIELDS)}",
     )
-    rows = (line.split("|", len(_FIELDS) - 1) for line in ask(*argv).splitlines())
+    rows = (line.split(_SEPARATOR, len(_FIELDS) - 1) for line in ask(*argv).splitlines())
     return [Entry(*row) for row in rows if len(row) == len(_FIELDS)]
 
 
@@ -86,29 +87,27 @@ def address_of(node: str) -> str:
     return fields["NodeAddr"]
 
 
+def record_intent(job: Job) -> None:
+    (job.folder / "slurm-intent").touch()
+
+
 def record_submission(job: Job, slurm_id: str) -> None:
     (job.folder / f"slurm-{slurm_id}").touch()
 
 
 def of_run(run: Run) -> list[tuple[Job, Entry]]:
-    """The run's jobs that Slurm still knows.
+    """The run's jobs that Slurm still knows, whichever site the run was last planned for.
 
-    A job's folder is there before it is submitted. With the working folder, it gives the comment that the
-    plugin sets, which finds the id even when the reply from `sbatch` was lost.
+    Where the reply from `sbatch` was lost, the recorded intent gives the comment that the plugin sets.
     """
-    jobs = jobs_of(run)
+    known: dict[str, Job] = {}
+    for record in run.jobs.glob("*/slurm-*"):
+        job, slurm_id = Job(run, record.parent.name), record.name.removeprefix("slurm-")
+        comments = [f"rule_{rule}_wildcards_{run.folder.name}_{job.name}" for rule in ("prepare", "serve")]
+        known |= dict.fromkeys(comments if slurm_id == "intent" else [slurm_id], job)
     workdir = run.folder.absolute().parents[1].resolve()
-    by_comment = {
-        f"rule_{rule}_wildcards_{run.folder.name}_{job.name}": job
-        for job in jobs
-        for rule in ("prepare", "serve")
-    }
-    found = []
-    for entry in entries():
-        job = by_comment.get(entry.comment)
-        if job and ((job.folder / f"slurm-{entry.id}").exists() or Path(entry.folder).resolve() == workdir):
-            found.append((job, entry))
-    return found
+    ours = [entry for entry in entries() if Path(entry.folder).resolve() == workdir] if known else []
+    return [(found, entry) for entry in ours if (found := known.get(entry.id) or known.get(entry.comment))]
 
 
 def live(run: Run) -> list[tuple[Job, Entry]]:

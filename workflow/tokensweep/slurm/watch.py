@@ -30,7 +30,13 @@ class Watch:
         self._executor = executor
         self._format_job_exec = executor.format_job_exec
         executor.format_job_exec = self._command
+        self._report_submission = executor.report_job_submission
+        executor.report_job_submission = self._submitted
         executor.check_active_jobs = self._still_active
+
+    def _submitted(self, submitted: Any) -> None:
+        queue.record_submission(Job(self.run, submitted.job.wildcards.job), submitted.external_jobid)
+        self._report_submission(submitted)
 
     def _command(self, rule_job: Any) -> str:
         """The plugin starts the login node's Python, which a node of another architecture cannot run."""
@@ -48,7 +54,6 @@ class Watch:
             known = None
         for submitted in active:
             job = Job(self.run, submitted.job.wildcards.job)
-            queue.record_submission(job, submitted.external_jobid)
             entry = known and known.get(submitted.external_jobid)
             if known is None or (entry and entry.state not in queue.ENDED):
                 yield submitted

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import sys
 import time
@@ -91,7 +92,7 @@ class Sweep(Graph):
                     f"{self.run.folder} is already being run by {holder(lock)}. Wait for it, or name another "
                     f"run.",
                 )
-            if self.slurm and self.run.jobs.exists() and (self.bookings or not self.agenda.current.exists()):
+            if shutil.which("squeue") and (self.bookings or not self.agenda.current.exists()):
                 self._refuse_live_jobs()
         if self.slurm and self.bookings:
             os.environ.update(resources.sbatch_environment(self.slurm))

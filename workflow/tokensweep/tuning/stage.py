@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
+from msgspec.structs import replace
 
 from tokensweep.errors import InputError
 from tokensweep.files import write_json, write_text
 from tokensweep.results.search import SearchResult
 from tokensweep.run.layout import Run
 from tokensweep.run.plan import Plan, Search
-from tokensweep.run.trail import trail_of
+from tokensweep.run.trail import trail_file, trail_of
 from tokensweep.spec.measurement import Load
 from tokensweep.summarize.wording import SIMULATED, figure, one_line
 from tokensweep.tuning.contest import Contest
@@ -96,6 +97,8 @@ def conclude(run: Run, plan: Plan, search: Search) -> None:
         lab.work()
         result.finished = True
     except (Unfinished, InputError) as stop:
+        if trail.finished:  # A changed formula has led it elsewhere. The next sweep goes on from there.
+            write_json(trail_file(run.folder, search), replace(trail, finished=False))
         result.out_of_budget = trail.exhausted_gpu_hours is not None
         spent = f"The budget of {trail.exhausted_gpu_hours} GPU-hours ran out. Raise it to go on."
         result.notes.append(spent if result.out_of_budget else f"Not finished. {one_line(str(stop))}")
