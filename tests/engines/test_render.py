@@ -181,6 +181,10 @@ def test_setup_runs_in_the_commands_own_shell_and_must_succeed(setup, printed):
         ("vllm", {"url": "http://a"}, "url", "only `engine: endpoint`"),
         ("vllm", {"services": {"server": {"command": ["a"]}}}, "services.server", "Rename"),
         ("vllm", {"served_name": "a", "args": {"served-model-name": "b"}}, "", "both a and b"),
+        ("sglang", {"args": {"tp": 8, "dp": 3, "enable-dp-attention": True}}, "args", "3 ways for dp"),
+        ("trtllm", {"args": {"moe_expert_parallel_size": 8}}, "args", "8 ways for ep"),
+        ("trtllm", {"args": {"tp_size": 4}}, "args.tp_size", "long names"),
+        ("trtllm", {"extra_args": ["--tp_size", "4"]}, "extra_args", "Move --tp_size"),
         ("sglang", {"args": {"tp": 2, "tp-size": 2}}, "args.tp", "another name"),
         ("sglang", {"args": {"disaggregation-mode": "decode"}}, "args.disaggregation-mode", "`roles`"),
         (

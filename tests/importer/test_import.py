@@ -203,6 +203,7 @@ BOMB = "resources: &a0 [1]\n" + "".join(f"k{n}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         (changed("host_setup.commands", ["nvidia-smi -lgc 1000"]), "host_setup.commands"),
         (changed("profiling.type", "nsys"), "profiling.type"),
         (changed("engine", "atom"), "atom cannot be imported"),
+        (one_worker({"type": "vllm", "connector": "moriio"}), "moriio cannot be imported"),
         (changed("roles.decode.workers", "many"), "expected a whole number"),
         (changed("roles.decode.workers", 10**9), "roles.decode.workers"),
         (changed("resources.gpus_per_node", -1), "resources.gpus_per_node"),
@@ -281,3 +282,56 @@ def test_real_recipes_keep_their_nodes_gpus_arguments_and_concurrencies(field_da
             loads = loads if isinstance(loads, list) else str(loads).split("x")
             assert [point.concurrency for point in plan.points] == list(dict.fromkeys(map(int, loads)))
     assert converted >= 0.95 * len(sources)
+
+
+def test_a_vllm_router_is_installed_and_chooses_among_the_ranks(imported):
+    frontend = {"type": "vllm-router", "args": {"policy": "consistent_hash", "prometheus-port": 18000}}
+    engine = {"type": "vllm", "connector": None, "set_visible_devices": True}
+    document = one_worker(engine, {"data-parallel-size": 4}, frontend=frontend, setup_script="router.sh")
+    document["roles"]["agg"]["gpus"] = 4
+    router = named(only_server(imported({"a": document})[0]))["frontend"].argv
+    assert "router.sh" in router[2]
+    assert flags_of(router)["intra-node-data-parallel-size"] == "4"
+    assert "18000" not in router
+
+
+def test_srtctls_mounts_become_our_folders(imported):
+    paths = {"a": "/model/chat.jinja", "b": "unix:///logs/s", "c": '{"model":"/model"}'}
+    others = {"d": "/models/x", "e": "/data/model", "f": "http://model/x", "g": "org/model"}
+    flags = flags_of(only_server(imported({"a": one_worker("sglang", paths | others)})[0]).processes[0].argv)
+    paths = {"a": "@model_path@/chat.jinja", "b": "unix://@files@/s", "c": '{"model":"@model_path@"}'}
+    assert flags.items() >= (paths | others).items()
+
+
+@pytest.mark.parametrize(
+    ("options", "prefix"),
+    [
+        ({"numa_memory_bind": True, "publish_metrics": False}, "numactl -m 0,1"),
+        (
+            {"numa_memory_bind": "local", "numa_cpu_bind": True},
+            "bash /configs/numa_cpu_bind.sh --bind-memory",
+        ),
+        ({"numa_cpu_bind": False}, None),
+    ],
+)
+def test_numa_binding_is_carried_over(imported, options, prefix):
+    server = only_server(imported({"a": one_worker({"type": "trtllm"} | options)})[0])
+    assert server.description.get("prefix") == prefix
+
+
+def test_a_mooncake_master_keeps_its_preamble(imported):
+    master = {"name": "m", "type": "mooncake-master", "preamble": "pip install x", "readiness": {"port": 1}}
+    argv = named(only_server(imported({"a": one_worker("vllm", services=[master])})[0]))["mooncake"].argv
+    assert (argv[2].splitlines()[0], argv[4]) == ("pip install x", "mooncake_master")
+
+
+def test_nothing_beside_base_is_lost(imported, tmp_path):
+    base = one_worker("sglang", {"page-size": "{page}"})
+    plan, _ = imported({"f": {"base": base, "sweep": {"page": [1, 2]}, "overide_x": {"name": "x"}}})
+    assert [server.description["aggregated.args.page-size"] for server in plan.servers.values()] == [1, 2]
+    assert "overide_x" in (tmp_path / "out" / "f-page1.yaml").read_text()
+
+
+def test_nats_settings_do_not_matter_without_dynamo(imported):
+    document = one_worker("vllm", services=SCHEMA_2["services"], frontend={"type": "vllm"})
+    assert list(named(only_server(imported({"a": document})[0]))) == ["server"]

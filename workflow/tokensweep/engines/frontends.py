@@ -123,7 +123,9 @@ def _router(boot: Boot, at: Listener, serving: Serving, flags: Flags) -> Front:
         for one in serving["decode"]:
             argv += ["--decode", f"{one.scheme}://{_address(one)}"]
     probe = Probe(url=f"{at.url}/workers", check="router", counts=_counts(serving))
-    return Front(argv + command_line(flags), [probe])
+    argv += command_line(flags)
+    # vLLM's images come without their router, so recipes install it.
+    return Front(after_setup(boot, argv) if vllm else argv, [probe])
 
 
 def _trtllm_serve(boot: Boot, at: Listener, serving: Serving, flags: Flags) -> Front:

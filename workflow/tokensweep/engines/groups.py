@@ -1,5 +1,6 @@
 """Each role's flags, environment and GPUs, checked against each other."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,7 @@ from tokensweep.errors import KeyProblem
 from tokensweep.spec.server import RoleSpec, ServerSpec, WorkerRole
 from tokensweep.spec.site import Site
 
+_PARALLEL_SIZE = re.compile(r"--([tpce]p|\w+_parallel)_size")
 _ONE_WORKER = RoleSpec.model_construct()
 _PLACEMENT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
@@ -46,6 +48,8 @@ def _words(spec: ServerSpec, own: RoleSpec, at: Key, variables: dict[str, Any]) 
         if given and spec.engine != engine:
             raise KeyProblem((*place, key), f"only `engine: {engine}` takes this. Put flags in `args`")
         words += read_words(given or (), variables, (*place, key))
+    if spec.engine == "trtllm" and (sizes := list(filter(_PARALLEL_SIZE.match, words))):
+        raise KeyProblem(("extra_args",), f"GPUs are counted from `args`. Move {sizes[0]} there")
     if spec.engine == "command" and not words:
         raise KeyProblem(("engine",), 'this engine needs a `command`, such as [prog, --port, "{{ port }}"]')
     return words
@@ -71,6 +75,12 @@ def read_group(
             f"a worker has {gpus} GPUs, and its parallelism flags ({sizes}) use {traits.gpus}. "
             "Make them agree, or leave `gpus` out",
         )
+    for name, ways in traits.parallelism.items():
+        if traits.gpus and ways and traits.gpus % ways:
+            raise KeyProblem(
+                (*at, "args") if own.args else ("args",),
+                f"a worker's {traits.gpus} GPUs cannot be split {ways} ways for {name}. Make the flags agree",
+            )
     gpus = (traits.gpus or 0) if gpus is None else gpus
     variables["gpus"] = gpus
     env = read_env(spec.env, variables, ("env",)) | read_env(own.env, variables, (*at, "env"))

@@ -37,7 +37,7 @@ def place_workers(demands: Iterable[Demand], gpus_per_node: int, packing: Packin
     for role, count, gpus in demands:
         span = max(1, -(-gpus // gpus_per_node))
         if gpus % span:
-            raise ValueError(f"a {role} worker's {gpus} GPUs do not divide evenly over {span} nodes")
+            raise ValueError(f"each {role} worker's {gpus} GPUs do not divide evenly over {span} nodes")
         if count * gpus > MAX_GPUS:
             raise ValueError(f"the {role} workers have {count * gpus:,} GPUs, and the limit is {MAX_GPUS:,}")
         for index in range(count):

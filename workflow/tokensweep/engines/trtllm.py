@@ -3,7 +3,7 @@
 import msgspec
 
 from tokensweep.engines.boot import Boot, Group, Launch, Traits, host
-from tokensweep.engines.flags import Flags, degree, json_flag, size
+from tokensweep.engines.flags import BadFlag, Flags, degree, json_flag, size
 from tokensweep.engines.placement import Worker
 
 PACKAGE: str | None = "tensorrt_llm"
@@ -12,6 +12,8 @@ FRONTENDS: tuple[str, ...] = ("trtllm-serve", "dynamo")
 
 
 def traits(flags: Flags) -> Traits:
+    for name in flags.keys() & {"tp-size", "pp-size", "cp-size", "ep-size"}:
+        raise BadFlag(name, "the configuration file takes only long names, such as `tensor_parallel_size`")
     tp, pp, cp, ep = (
         degree(flags, f"{kind}-parallel-size") for kind in ("tensor", "pipeline", "context", "moe-expert")
     )

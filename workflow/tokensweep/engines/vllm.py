@@ -15,6 +15,7 @@ FRONTENDS: tuple[str, ...] = ("vllm-router", "dynamo", "sglang-router")
 # On unless told otherwise, so that leaving out a false flag would measure the opposite of the recipe.
 ON_BY_DEFAULT = frozenset(
     {"enable-prefix-caching", "enable-chunked-prefill", "async-scheduling", "scheduler-reserve-full-isl"}
+    | {"enable-flashinfer-autotune"}
 )
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_both"}
 

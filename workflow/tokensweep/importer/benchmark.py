@@ -85,6 +85,8 @@ def read_benchmark(job: Job, engine: str) -> dict[str, Any]:
     source = f"ran `{command[:100]}`" if command else f"had a benchmark of type {kind}"
     loads = job.peek("benchmark.concurrencies") or job.peek("benchmark.env.CONC")
     source += f", at concurrency {loads}" if loads else ""
+    isl, osl = job.peek("benchmark.env.ISL"), job.peek("benchmark.env.OSL")
+    source += f", with {isl} tokens in and {osl} out" if isl and osl else ""
     hint = f" That is AgentX: {_AGENTX}." if "agentic" in command else ""
     job.skip("benchmark")
     return {"todo": f"This recipe needs a workload. The source {source}.{hint} Add one, and remove this key."}

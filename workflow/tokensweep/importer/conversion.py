@@ -4,6 +4,7 @@ import shlex
 from typing import Any, NamedTuple
 
 from tokensweep.importer.benchmark import read_benchmark
+from tokensweep.importer.expansion import BESIDE_BASE
 from tokensweep.importer.job import Job
 from tokensweep.importer.services import add_services
 from tokensweep.importer.topology import add_dynamo, booked_nodes, read_frontend, read_placement
@@ -21,6 +22,7 @@ from tokensweep.redaction import is_secret
 _NOT_MEASURED = (
     *("slurm", "sbatch_directives", "srun_options", "resources.het_jobs", "model.stage_dir", "output"),
     *("reporting", "enable_config_dump", "identity.frameworks", "post_eval", "lock"),
+    *("health_check.fatal_log_markers", "health_check.extra_fatal_log_patterns"),
 )
 _VERBATIM = ("args", "config", "files")
 _CONFIGS = "/configs"
@@ -108,7 +110,7 @@ def _server(job: Job, gpu: str | None) -> dict[str, Any]:
         "served_name": served_name(job, roles),
         **dict.fromkeys(("command", "gpus", "placement", "setup", "prefix")),
         "boot_timeout": patience_s if patience_s > 3600 else None,
-        "frontend": read_frontend(job, schema, roles, nodes),
+        "frontend": read_frontend(job, schema, roles, nodes, per_node),
         "services": {},
         "secrets": [],
         **dict.fromkeys(("files", "env", "args", "extra_args")),
@@ -141,6 +143,7 @@ def convert(document: dict[str, Any]) -> Converted:
     job.only("observability.enabled", False, why=f"tracing {why}")
     job.only("observability.enable_otel", False, why=f"tracing {why}")
     job.skip("profiling", "observability", *_NOT_MEASURED)
+    job.left_out += [f"{key}, which is outside `base`" for key in job.words(BESIDE_BASE)]
     labels = {
         "srt_slurm_name": job.get(str, "name"),
         "tuned_for": (gpu := job.get(str, "resources.gpu_type")),

@@ -14,6 +14,8 @@ from tokensweep.errors import InputError
 from tokensweep.spec.document import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 
 MAX_JOBS = 2000
+# Where a job lists the keys of its file that srtctl ignores: holders of anchors, or a misspelt override.
+BESIDE_BASE = "beside base"
 
 Document = dict[str, Any]
 
@@ -152,8 +154,9 @@ def jobs(document: Document, selector: str | None = None) -> list[tuple[str, Doc
     if "base" in document:
         if not isinstance(document["base"], dict):
             raise InputError("base: expected a mapping")
-        # Beside `base`, srtctl reads only the schema's version. Other keys there hold anchors.
-        base = {"schema": document.get("schema")} | document["base"]
+        ignored = [key for key in document if not re.fullmatch(r"base|schema|sweep|(zip_)?override_.*", key)]
+        base = {key: document.get(key) for key in ("schema", "sweep")} | {BESIDE_BASE: ignored}
+        base |= document["base"]
         overrides = list(_overrides(document))
         if selector == "base" or not (overrides or selector):
             chosen = [("base" if overrides else "", base)]

@@ -59,12 +59,19 @@ def _filled(entry: Job, text: str) -> str:
     return _PLACEHOLDER.sub(name, literal(text))
 
 
+def _after_preamble(entry: Job, command: list[str]) -> list[str]:
+    preamble = entry.get(str, "preamble")
+    return (
+        ["bash", "-ec", f'{_filled(entry, preamble.strip())}\nexec "$@"', "preamble", *command]
+        if preamble
+        else command
+    )
+
+
 def _declared(entry: Job, kind: str, where: str | None, server: dict[str, Any]) -> dict[str, Any]:
     store = kind == "mooncake-store"
     command = entry.words("command") or ["python", "-m", "mooncake.mooncake_store_service"] * store
     command += entry.words("args")
-    if preamble := entry.get(str, "preamble"):
-        command = ["bash", "-ec", f'{preamble.strip()}\nexec "$@"', "preamble", *command]
     env = {name: _filled(entry, str(value)) for name, value in entry.mapping("env").items()}
     tcp, http = entry.get(int, "readiness.port", "readiness.tcp.port"), entry.get(int, "readiness.http.port")
     path = entry.get(str, "readiness.http.path") or "/health"
@@ -73,7 +80,7 @@ def _declared(entry: Job, kind: str, where: str | None, server: dict[str, Any]) 
         raise entry.refusal("start", f"{start} has no equivalent here")
     entry.only("readiness.http.status", 200, why="only status 200 counts as ready")
     return {
-        "command": [_filled(entry, text) for text in command],
+        "command": _after_preamble(entry, [_filled(entry, text) for text in command]),
         "image": image_name(entry.get(str, "container")) or server["image"],
         "env": {"MOONCAKE_LOCAL_HOSTNAME": "{{ host }}"} | env | _MOONCAKE_ENV if store else env,
         "each": _EACH.get(where or ("workers" if store else "head")),
@@ -110,15 +117,17 @@ def add_services(job: Job, server: dict[str, Any]) -> bool:
         elif kind == "mooncake-master":
             config = entry.mapping("options.store_config")
             _add_mooncake(server, entry.get(str, "container"), entry.words("args"), config)
-            server["services"]["mooncake"]["env"] = environment(entry.mapping("env"))
+            master = server["services"]["mooncake"]
+            master["env"] = environment(entry.mapping("env"))
+            master["command"] = _after_preamble(entry, master["command"])
         elif kind in ("generic", "mooncake-store"):
             server["services"][name] = _declared(entry, kind, where, server)
         elif kind not in ("etcd", "nats"):
             raise entry.refusal("type", f"{kind} cannot be imported")
-        entry.skip(
-            "critical", "readiness.timeout_seconds", "readiness.interval_seconds", "inherit_discovery_env"
-        )
-        entry.skip("srun_options", "cpus_per_task", "cpu_bind")
+        if kind not in ("generic", "mooncake-store"):
+            entry.skip("readiness", "container", "options.max_payload_mb")
+        entry.skip("critical", "readiness.timeout_seconds", "readiness.interval_seconds", "metrics")
+        entry.skip("inherit_discovery_env", "srun_options", "cpus_per_task", "cpu_bind")
         entry.finish()
         job.left_out += entry.left_out
     return spare

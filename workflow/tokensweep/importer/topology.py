@@ -3,9 +3,10 @@
 import shlex
 from typing import Any
 
+from tokensweep.engines.frontends import OWNED
 from tokensweep.engines.placement import Demand, place_workers
 from tokensweep.importer.job import Job
-from tokensweep.importer.workers import environment, flags, free_fixed_ports, image_name, literal
+from tokensweep.importer.workers import NO_SIDECAR, environment, flags, free_fixed_ports, image_name, literal
 from tokensweep.spec.server import Packing
 
 _KINDS = {
@@ -27,7 +28,9 @@ _DYNAMO_SOURCE = "https://github.com/ai-dynamo/dynamo.git"
 _DEFAULT_DYNAMO = "0.8.0"
 
 
-def read_frontend(job: Job, schema: int, roles: dict[str, dict[str, Any]], nodes: int) -> dict[str, Any]:
+def read_frontend(
+    job: Job, schema: int, roles: dict[str, dict[str, Any]], nodes: int, per_node: int
+) -> dict[str, Any]:
     name = job.get(str, "frontend.type") or "dynamo"
     if name not in _KINDS:
         raise job.refusal("frontend.type", f"{name} cannot be imported; {', '.join(_KINDS)} can")
@@ -42,12 +45,22 @@ def read_frontend(job: Job, schema: int, roles: dict[str, dict[str, Any]], nodes
     header = job.get(str, "frontend.nginx_session_affinity_header") or "X-Dynamo-Session-ID"
     job.skip("frontend.nginx_container", "frontend.nginx_raise_ulimit", "frontend.nginx_keepalive_timeout")
     if kind == "direct":
-        job.skip("frontend.args", "frontend.env")
+        job.skip("frontend.args", "frontend.env", "frontend.container_image", "frontend.numa_bind")
         return {"kind": kind}
+    job.only("frontend.numa_bind", False, why="a frontend cannot be bound to a NUMA node here")
+    args = flags(job.mapping("frontend.args"))
+    for address in sorted(flag for flag in OWNED & set(args) if flag.endswith(("host", "port"))):
+        job.left_out.append(f"frontend.args.{address}")
+        del args[address]
+    if kind == "vllm-router" and all(role["gpus"] <= per_node for role in roles.values()):
+        # So that the router chooses the rank too, as it does under srtctl.
+        size, *others = (str(role["args"].get("data-parallel-size", 1)) for role in roles.values())
+        if size != "1" and set(others) <= {size}:
+            args.setdefault("intra-node-data-parallel-size", size)
     frontend: dict[str, Any] = {
         "kind": kind,
         "image": image_name(job.get(str, "frontend.container_image")),
-        "args": flags(job.mapping("frontend.args")),
+        "args": args,
         "env": environment(job.mapping("frontend.env")),
     }
     if several and nodes > 1:
@@ -72,7 +85,7 @@ def add_dynamo(job: Job, server: dict[str, Any]) -> list[str]:
         for part in (frontend, *server["roles"].values()):
             part["env"].setdefault("DYN_EVENT_PLANE", events)
     frontend["nats_max_payload_mb"] = job.get(int, "infra.nats_max_payload_mb")
-    job.only("dynamo.sidecar", False, why="workers behind a Dynamo sidecar cannot be imported")
+    job.only("dynamo.sidecar", False, why=NO_SIDECAR)
     if job.get(bool, "dynamo.install") is False:
         job.skip(*(f"dynamo.{key}" for key in ("version", "hash", "wheel", "source", "top_of_tree")))
         return []

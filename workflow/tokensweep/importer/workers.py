@@ -1,5 +1,6 @@
 """A job's engine and roles."""
 
+import re
 from typing import Any
 
 from tokensweep.engines import command, vllm
@@ -10,6 +11,7 @@ from tokensweep.spec.server import MAX_WORKERS
 
 # Ours, and srt-slurm's short name.
 ROLES = {"prefill": "prefill", "decode": "decode", "aggregated": "agg"}
+NO_SIDECAR = "workers behind a Dynamo sidecar cannot be imported"
 
 _CONNECTORS = {
     "nixl": vllm.NIXL,
@@ -22,6 +24,10 @@ _CONNECTORS = {
 }
 # srtctl overwrites these for each process, as we do.
 _PER_PROCESS = ("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_PORT")
+_HARMLESS_OPTIONS = (
+    *("gpu_type", "sequential_node_start", "publish_metrics"),
+    *("set_cuda_visible_devices", "set_visible_devices"),
+)
 # With srtctl's defaults, which are not all Dynamo's.
 _MOCKER_OPTIONS = {
     "engine_type": "vllm",
@@ -31,15 +37,20 @@ _MOCKER_OPTIONS = {
     "max_num_batched_tokens": 8192,
 } | dict.fromkeys(("decode_speedup_ratio", "block_size", "data_parallel_size", "num_workers", "startup_time"))
 _FIXED_PORTS = ("disaggregation-bootstrap-port", "data-parallel-rpc-port", "nccl-port", "master-port")
+# Folders that srtctl mounts in every container.
+_MOUNTED = re.compile(r"(?<![\w.}-])(?<!:/)/(model|logs)(?![\w.-])")
+_MOUNTS = {"model": "{{ model_path }}", "logs": "{{ files }}"}
 
 
 def literal(value: Any) -> Any:
-    """Keeps a source's `{{` from being read as an expression."""
+    """Keeps a source's `{{` from being read as an expression, and points its paths at our folders."""
     if isinstance(value, dict):
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(literal, value))
-    return value.replace("{{", "{{ '{{' }}") if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return _MOUNTED.sub(lambda match: _MOUNTS[match[1]], value.replace("{{", "{{ '{{' }}"))
 
 
 def environment(env: dict[str, Any]) -> dict[str, str]:
@@ -93,6 +104,7 @@ def read_roles(job: Job, engine: str, per_node: int) -> tuple[dict[str, dict[str
         env = job.mapping(f"backend.{role}_environment", f"{at}.env")
         extra = job.words(f"backend.{role}_extra_args", f"{at}.extra_args")
         image = job.get(str, f"{at}.container")
+        job.only(f"{at}.sidecar", False, why=NO_SIDECAR)
         job.skip(f"resources.{short}_critical", f"{at}.critical", f"{at}.srun_options")
         booked += nodes or 0
         if not workers:
@@ -121,7 +133,7 @@ def _engine_flags(job: Job, engine: str, role: str, args: dict[str, Any]) -> dic
                 f"srt-slurm ignores `{name}: false`, which leaves it on. It is left out here too."
             )
     for name in sorted(ENGINES.get(engine, command).OWNED & set(kept)):
-        if name in ("model", "model-path") and str(kept[name]).rstrip("/") != "/model" and engine == "vllm":
+        if name == "model" and engine == "vllm" and str(kept[name]).rstrip("/") != _MOUNTS["model"]:
             raise job.refusal(f"{role}.{name}", "names another model than `model.path`. Keep one")
         job.left_out.append(f"--{name}")
         del kept[name]
@@ -143,9 +155,10 @@ def add_engine_options(job: Job, engine: str, server: dict[str, Any], gpu: str |
     for role in roles.values():
         role["env"] |= shared
         job.left_out += [name for name in _PER_PROCESS if engine == "vllm" and role["env"].pop(name, None)]
-    if kind == "dynamo":
+    if kind in ("dynamo", "vllm-router"):
         server["frontend"]["env"] = shared | server["frontend"]["env"]
-    job.skip(*_option("gpu_type"), *_option("sequential_node_start"), *_option("set_cuda_visible_devices"))
+    for option in _HARMLESS_OPTIONS:
+        job.skip(*_option(option))
     if engine == "trtllm":
         _trtllm_options(job, server, gpu)
         return
@@ -165,13 +178,18 @@ def add_engine_options(job: Job, engine: str, server: dict[str, Any], gpu: str |
 def _vllm_options(job: Job, roles: dict[str, dict[str, Any]], frontend: str) -> None:
     default = job.get(str, *_option("connector")) if job.has(*_option("connector")) else "nixl"
     per_gpu = job.get(str, *_option("dp_launch_mode")) == "per_gpu"
+    job.only("engine.vllm_serve_binary", "vllm", why="only `vllm` can be imported")
     for name, role in roles.items():
         args = role["args"]
         connector = args.pop("connector", default)
         if frontend == "direct":
             continue
         if connector and connector not in ("none", "null") and (frontend == "dynamo" or name != "aggregated"):
-            args.setdefault("kv-transfer-config", _CONNECTORS.get(str(connector).lower(), connector))
+            config = _CONNECTORS.get(str(connector).lower(), connector)
+            if "{" not in str(config):
+                known = ", ".join(_CONNECTORS)
+                raise job.refusal("connector", f"{connector} cannot be imported; {known} and JSON can")
+            args.setdefault("kv-transfer-config", config)
         elif name != "aggregated":
             args.setdefault("kv-transfer-config", False)
         if per_gpu and args.get("data-parallel-size", 1) != 1:
@@ -179,9 +197,15 @@ def _vllm_options(job: Job, roles: dict[str, dict[str, Any]], frontend: str) -> 
 
 
 def _trtllm_options(job: Job, server: dict[str, Any], gpu: str | None) -> None:
-    bind = job.get(bool, *_option("numa_memory_bind"))
-    if "decode" in server["roles"] and (gpu in ("gb200", "gb300") if bind is None else bind):
-        server["prefix"] = ["numactl", "-m", "0,1"]
+    local = job.peek("engine.numa_memory_bind") == "local" and job.take("engine.numa_memory_bind")
+    bind = False if local else job.get(bool, *_option("numa_memory_bind"))
+    if bind is None:
+        bind = "decode" in server["roles"] and gpu in ("gb200", "gb300", "vrnvl72")
+    server["prefix"] = ["numactl", "-m", "0,1"] * bind
+    if job.get(bool, *_option("numa_cpu_bind")) or local:
+        server["prefix"][:0] = ["bash", "/configs/numa_cpu_bind.sh", *["--bind-memory"] * bool(local)]
+        for role in server["roles"].values():
+            role["env"]["TLLM_NUMA_AWARE_WORKER_AFFINITY"] = "0"
     if job.get(bool, *_option("publish_events_and_metrics")) and server["frontend"]["kind"] == "dynamo":
         for role in server["roles"].values():
             role["extra_args"].append("--publish-events-and-metrics")

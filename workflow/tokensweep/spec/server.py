@@ -177,7 +177,8 @@ class ServerSpec(Strict):
         {}, description="More processes, by name. If one dies, the point fails."
     )
     setup: Text | None = Field(
-        None, description="Shell lines run before each worker and Dynamo frontend, in its own container."
+        None,
+        description="Shell lines run before each worker, vLLM router and Dynamo frontend, in its container.",
     )
     prefix: Argv = Field(
         [], description="Words before each worker's command, such as `[numactl, -m, '0,1']`."
