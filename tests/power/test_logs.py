@@ -215,3 +215,25 @@ def test_the_plain_output_and_a_missing_file(tmp_path, capsys):
     (tmp_path / "log.csv").write_text(AMD)
     assert main(arguments) == 0
     assert "3,000.0 J" in capsys.readouterr().out
+
+
+def test_gpus_that_lack_a_uuid_or_serial_are_never_merged(power):
+    def with_column(name):
+        return text([f"{NVIDIA_HEADER}, {name}", *(f"{row}, [N/A]" for row in ROWS)])
+
+    assert power(with_column("uuid"))["energy_j"] == pytest.approx(3000)
+    assert "which is which" in power(without_column(with_column("serial"), 1), expect=2)
+
+
+def test_unnamed_gpus_that_are_read_slowly_are_not_taken_for_one(power):
+    log = text(
+        ["timestamp, power.draw", *(f"{T0 + 2 * n + 0.12 * g}, 100" for n in range(11) for g in range(8))]
+    )
+    assert "--expect-gpus 1" in power(log, expect=2)
+    assert power(log, options=["--expect-gpus", "1"])["energy_j"] == pytest.approx(1000)
+    assert power(log, options=["--expect-gpus", "8"], expect=1)["reasons"] == ["expected_gpu_count_mismatch"]
+
+
+def test_a_zone_west_of_greenwich(power):
+    log = text(nvidia_lines(zone=ZoneInfo("America/Bogota")))
+    assert power(log, options=["--timezone", "-05:00"])["energy_j"] == pytest.approx(3000)

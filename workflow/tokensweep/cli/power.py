@@ -1,6 +1,7 @@
 """`tokensweep power`."""
 
 import argparse
+import re
 from datetime import UTC, datetime, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -17,6 +18,8 @@ from tokensweep.telemetry.validity import MAX_GAP_S
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    # Or `--timezone -05:00` would be read as two options.
+    parser._negative_number_matcher = re.compile(r"-\d")
     add = parser.add_argument
     add("logs", nargs="+", type=Path, metavar="LOG", help="from nvidia-smi or amd-smi; one for each node")
     add("--start", required=True, metavar="T", help="epoch seconds, or a time such as 2026-03-01T14:05:09")

@@ -16,6 +16,12 @@ def unquoted(cell: str) -> str:
     return cell.strip().strip('"').strip()
 
 
+def identifier(cell: str) -> str:
+    """Empty for `[N/A]` and `[Not Supported]`, which would make one GPU of all that say so."""
+    text = unquoted(cell)
+    return "" if text == "N/A" or text.startswith("[") else text
+
+
 def number(cell: str, *, decimal_comma: bool = False) -> float | None:
     """None for `N/A` and its like, and for `1,234` unless the file is known to use decimal commas."""
     match = _NUMBER.fullmatch(cell) or _NUMBER.fullmatch(_THOUSANDS.sub("", cell))

@@ -10,7 +10,10 @@ from tokensweep.telemetry.samples import throttle_reasons
 _DELIMITERS = ",;\t|"
 # Each in order of preference.
 _TIME = ("timestamp", "timestamp_unix", "time")
-_GPU = ("uuid", "gpu_uuid", "index", "gpu", "gpu_index", "pci.bus_id", "gpu_bus_id", "serial", "gpu_serial")
+_GPU = (
+    *("uuid", "gpu_uuid", "index", "gpu", "gpu_index"),
+    *("pci.bus_id", "gpu_bus_id", "serial", "gpu_serial", "pci.bus"),
+)
 _HOST = ("hostname", "host", "node")
 _UTILIZATION = ("utilization.gpu", "gfx_activity", "gfx_usage", "gfx")
 _COUNTER = ("total_energy_consumption",)

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tokensweep.errors import InputError
-from tokensweep.power.cells import Times, unquoted
+from tokensweep.power.cells import Times, identifier, unquoted
 from tokensweep.power.layout import POWER, Layout, layout_of
 from tokensweep.run.evidence import Window
 from tokensweep.telemetry.samples import Sample
@@ -73,7 +73,7 @@ def _no_rows(path: Path, header: Layout | None, unread: tuple[int, str] | None) 
 
 
 def read_log(path: Path, window: Window, zone: tzinfo | None, columns: str | None = None) -> Log:
-    log, times, tidy = Log(), Times(zone), cache(unquoted)
+    log, times, tidy = Log(), Times(zone), cache(identifier)
     layout = layout_of(columns) if columns else None
     if columns and not layout:
         raise InputError(f"--columns {columns!r} names no `timestamp`. Give the list that --query-gpu had.")
@@ -102,19 +102,22 @@ def read_log(path: Path, window: Window, zone: tzinfo | None, columns: str | Non
                 log.timeless.append(unread)
             unread = None
         previous_s = time_s
-        key = tidy(cells[layout.host]), tidy(cells[layout.gpu[0]])
+        for group in layout.gpu:
+            if gpu := tidy(cells[group]):
+                break
+        key = tidy(cells[layout.host]), gpu
         if layout.open_ended:
             if line[-1] != "\n" and not _whole(cells[-2], last_cells.get(key, "")):
                 continue
             last_cells[key] = cells[-2]
         if key not in log.names:
-            log.names[key] = {tidy(cells[group]) for group in layout.gpu}
+            log.names[key] = {tidy(cells[group]) or gpu for group in layout.gpu}
             if len(log.names) > _MOST_GPUS:
                 raise InputError(f"{path}:{number}: over {_MOST_GPUS} GPUs. Check the order of the columns.")
         for name, group in layout.power:  # noqa: B007 (a GPU fills one of them, and `name` says which)
             if (watts := layout.number(cells[group])) is not None:
                 break
-        sample = Sample(time_s=time_s, gpu=key[1], power_w=watts, field=name)
+        sample = Sample(time_s=time_s, gpu=gpu, power_w=watts, field=name)
         if layout.utilization >= 0:
             sample.utilization_percent = layout.number(cells[layout.utilization])
         if layout.counter >= 0:

@@ -34,18 +34,13 @@ def _overlaps(times: list[float], window: Window) -> bool:
 def _in_bursts(times: list[float]) -> bool:
     """Several GPUs are read within moments of each other, once an interval."""
     gaps = sorted(later - earlier for earlier, later in pairwise(times))
-    return len(gaps) > 2 and gaps[len(gaps) // 3] <= min(0.1, gaps[-1 - len(gaps) // 50] / 10)
+    return len(gaps) > 2 and gaps[len(gaps) // 3] <= min(0.25, gaps[-1 - len(gaps) // 50] / 3)
 
 
 def _track(name: str, node: str | None, samples: list[Sample], window: Window) -> tuple[Track, list[Problem]]:
     gpu, problems = samples[0].gpu, []
     recorded = [sample.time_s for sample in samples]
     times = sorted(recorded)
-    if not gpu and _in_bursts(times):
-        raise InputError(
-            f"{name}: the rows come in groups, as from several GPUs, and no column says which is which. "
-            "Record `index` or `uuid` too."
-        )
     if times != recorded:
         samples = sorted(samples, key=attrgetter("time_s"))
         if _overlaps(recorded, window):
@@ -84,6 +79,11 @@ def energy_of(
             if only and log.names[host, gpu].isdisjoint(only):
                 continue
             track, found = _track(name, host or (name if len(logs) > 1 else None), samples, window)
+            if not gpu and expected is None and _in_bursts(track.times):
+                raise InputError(
+                    f"{name}: the rows come in groups, as from several GPUs, and no column says which "
+                    "is which. Record `index` or `uuid` too. If it is one GPU, give --expect-gpus 1."
+                )
             # One damaged row, outside the window, does not make a GPU.
             if len(samples) > 1 or track.inside or len(log.samples) == 1:
                 tracks.append(track)
