@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ from tokensweep.cache import hub
 from tokensweep.cache.store import Store
 from tokensweep.errors import Fault, InputError
 from tokensweep.evals.answers import counts
+from tokensweep.spec.task_file import FAMILIES
 
 pytestmark = pytest.mark.slow
 
@@ -130,6 +132,8 @@ def test_a_task_of_the_harness_gets_room_for_reasoning(exam, sums):
     result = run.attempt(lambda _: says("The answer is 1001."))
     assert (result.score, result.partial, result.questions) == (0.5, True, 2)
     assert [(len(r["messages"]), r["max_tokens"]) for r in run.peer.requests] == [(3, 12288)] * 2
+    names = json.loads(Path(run.assets["paper"], "index.json").read_text())
+    assert FAMILIES.read_text().split() == sorted({name.partition("_")[0] for name in names})
 
 
 def test_an_own_task_runs_as_it_was_prepared_and_grades_the_order_that_it_asked(exam, tmp_path):
@@ -183,7 +187,7 @@ def test_a_broken_task_is_refused_before_any_boot(exam, tmp_path, changed, messa
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"task": "gsm8kk"}, "Is it one of: gsm8k"),
+        ({"task": "gsm8k_cto"}, "Is it one of: gsm8k_cot"),
         ({"task": "capitals", "metric": "f1"}, "exact_match,named-city"),
     ],
 )

@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from tests.evals.scripted import Exam, Scripted, says
-from tokensweep.evals.answers import ANSWERS, counts, read_answers
+from tokensweep.evals.answers import ANSWERS, counts, read_answers, tally_of
 from tokensweep.evals.recorder import Recorder
 
 NO_ROOM = 400, {"error": {"message": "max_tokens=12288 cannot be greater than max_model_len=2048."}}
@@ -44,7 +44,7 @@ def test_a_passing_error_is_tried_again(plain):
 def test_a_lasting_error_is_not(plain):
     assert ask(plain, lambda _: (401, "no key")) == [424]
     assert len(plain.peer.requests) == 1
-    assert counts(plain.attempts[0]) == {"errors": 1}
+    assert counts(plain.attempts[0]) == tally_of(["errors"])
 
 
 def test_only_failed_and_torn_answers_are_asked_again(plain):
@@ -73,7 +73,7 @@ def test_a_prompt_that_is_too_long_is_an_error_even_with_an_optional_feature(pla
 
 def test_a_declined_feature_reaches_the_harness_and_is_no_failure(plain):
     assert ask(plain, lambda _: (400, "unsupported"), tool_choice="required") == [400]
-    assert counts(plain.attempts[0]) == {"answered": 1}
+    assert counts(plain.attempts[0]) == tally_of(["answered"])
 
 
 def test_a_timeout_is_counted_and_not_repeated(tmp_path):

@@ -120,3 +120,9 @@ def test_other_sampling_is_another_basis(tmp_path):
     ]
     assert len({json.dumps(basis) for basis in bases}) == 2
     assert bases[0] == bases[1]
+
+
+def test_a_miss_never_rests_on_a_request_that_failed(tmp_path):
+    evidence = Evidence(tmp_path, errors=[0])
+    assert evidence.result(min_score=0.9).reasons == ["undecided"]
+    assert evidence.result(min_score=0.91).passed is False

@@ -60,6 +60,8 @@ def test_a_bad_task_file_is_refused_while_planning(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        ({"task": "gms8k_cot"}, "Is it `gsm8k_cot`"),
+        ({"task": "Capitals"}, "Is it `capitals`"),
         ({"task": "gone.yaml"}, "is not a file"),
         ({"task": "gsm8k,ifeval"}, "several tasks"),
         ({"task": ""}, "is not a file"),

@@ -40,6 +40,7 @@ def test_a_rerun_continues_and_a_baseline_lists_what_flipped(sweep):
             None,
             20,
         )
+        assert (failed["valid"], failed["counts"]["timeouts"]) == (False, 0)
 
         peer.script, peer.requests = script(), []
         sweep.run()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -92,9 +92,15 @@ def states(folder: Path) -> dict[str, State]:
     return found
 
 
+def tally_of(found: Iterable[str]) -> dict[str, int]:
+    return dict.fromkeys(("answered", "errors", "timeouts", "empty", "truncated", "excluded"), 0) | Counter(
+        found
+    )
+
+
 def counts(folder: Path) -> dict[str, int]:
     """For an attempt that did not complete: the questions that it reached."""
-    return dict(Counter(states(folder).values()))
+    return tally_of(states(folder).values())
 
 
 def describe(tally: dict[str, int]) -> str:

@@ -1,7 +1,7 @@
 """From the samples of either harness to a score that can be trusted, or the reason why not."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokensweep.errors import Fault
-from tokensweep.evals.answers import FAILED, describe, states
+from tokensweep.evals.answers import FAILED, describe, states, tally_of
 from tokensweep.evals.paper import PAPER, SAMPLES, TOTALS, Paper, Sample, Totals
 from tokensweep.files import fingerprint, read_json
 from tokensweep.results.evaluation import EvalResult, Score
 from tokensweep.run.plan import Point, Server
 
 _Z_95 = 1.959964
-_STATES = ("answered", "errors", "timeouts", "empty", "truncated", "excluded")
 _UNGRADED = (*FAILED, "excluded")
 _REMEDIES = {
     "replies_truncated": " Raise `max_tokens`, or the server's context.",
@@ -89,14 +88,13 @@ def judge(spec: Mapping[str, Any], paper: Paper, marks: Marks, asked: Mapping[st
     state = {
         q: "excluded" if q in marks.excluded and asked.get(q) not in FAILED else asked[q] for q in questions
     }
-    tally = Counter(state.values())
     ungraded = {q for q in questions if state[q] in _UNGRADED}
     result = EvalResult(
         min_score=spec["min_score"],
         partial=paper.partial,
         questions=len(questions),
         graded=len(questions) - len(ungraded),
-        counts={name: tally[name] for name in _STATES},
+        counts=tally_of(state.values()),
         basis=paper.basis | {"generation": fingerprint([spec["max_tokens"], spec["request"]])},
     )
     if flaws := describe(result.counts):
@@ -129,13 +127,16 @@ def judge(spec: Mapping[str, Any], paper: Paper, marks: Marks, asked: Mapping[st
         return result
     lowest = min((score.value for score in held), default=None)
     if lowest is not None and spec["min_score"] is not None:
-        # The questions that timed out may well be the hard ones, so a pass must not depend on them.
-        floor = min(math.fsum(s.items.values()) / (len(s.items) + len(ungraded)) for s in held)
-        if floor < spec["min_score"] <= lowest:
+        # Neither a pass nor a miss may depend on the questions that were not graded.
+        floor, ceiling = (
+            min((math.fsum(s.items.values()) + right) / (len(s.items) + len(ungraded)) for s in held)
+            for right in (0, len(ungraded))
+        )
+        if floor < spec["min_score"] <= ceiling:
             result.reasons = ["undecided"]
             result.message = (
-                f"{result.message} The score is {lowest:.4f} without the rest and {floor:.4f} with them as "
-                "wrong, either side of `min_score`. Delete the eval's folder to ask again."
+                f"{result.message} The score is {floor:.4f} with the rest as wrong and {ceiling:.4f} "
+                "with them as right, either side of `min_score`. Delete the eval's folder to ask again."
             )
             return result
     result.scores, result.other_metrics, result.score = scores, marks.other_metrics, lowest

@@ -10,14 +10,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokensweep.spec.fields import Count, LocalPath, Positive, Settings, Share, Text, Whole, locate
 from tokensweep.spec.measurement import Load, Measurement
-from tokensweep.spec.task_file import SUFFIXES, task_file, task_files
+from tokensweep.spec.task_file import SUFFIXES, check_name, task_file, task_files
 
 _START_S = 120
 _THRESHOLDS_AND_LIMITS = frozenset({"concurrency", "min_score", "max_unanswered", "timeout", "server"})
 
 
 def _task(value: Any) -> Any:
-    if not isinstance(value, str) or (re.fullmatch(r"[^/,]+", value) and not value.endswith(SUFFIXES)):
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"[^/,]+", value) and not value.endswith(SUFFIXES):
+        check_name(value)
         return value
     if "," in value and not value.endswith(SUFFIXES):
         raise ValueError("names several tasks. Give each an eval of its own")

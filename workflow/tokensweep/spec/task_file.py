@@ -1,5 +1,6 @@
 """The files that an lm-eval task is made of. Their content is its identity, wherever they lie."""
 
+import difflib
 import glob
 import re
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from tokensweep.files import content_id, fingerprint
 from tokensweep.spec.document import read_yaml
 
 BUILT_IN = Path(__file__).parents[1] / "evals" / "tasks"
+FAMILIES = BUILT_IN / "families.txt"
 SUFFIXES = (".yaml", ".yml")
 # What follows a `!function` tag: a module beside the file, and a name in it.
 _FUNCTION = re.compile(r"(\w[\w.-]{0,200})\.\w+")
@@ -25,6 +27,15 @@ class TaskFiles(NamedTuple):
 
     def content(self) -> str:
         return fingerprint([content_id(path) for path in self.definition + self.data])
+
+
+def check_name(task: str) -> None:
+    """Up to its first `_`. The harness's 14,000 whole names are checked by `prepare`, which installs it."""
+    family, mark, rest = task.partition("_")
+    if not task_file(task) and family not in (families := FAMILIES.read_text().split()):
+        close = difflib.get_close_matches(family.lower(), [*families, "capitals"], 1)
+        remedy = f"Is it `{close[0]}{mark}{rest}`?" if close else "Name one of its tasks, or a task file"
+        raise ValueError(f"lm-eval has no task `{task}`. {remedy}")
 
 
 def task_file(task: str) -> Path | None:
