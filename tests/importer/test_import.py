@@ -335,3 +335,9 @@ def test_nothing_beside_base_is_lost(imported, tmp_path):
 def test_nats_settings_do_not_matter_without_dynamo(imported):
     document = one_worker("vllm", services=SCHEMA_2["services"], frontend={"type": "vllm"})
     assert list(named(only_server(imported({"a": document})[0]))) == ["server"]
+
+
+def test_files_that_differ_only_in_their_suffix_both_convert(imported, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.yml").write_text(yaml.safe_dump(SCHEMA_2))
+    assert list(imported({"a": SCHEMA_1})[0].recipes) == ["a.yaml", "a.yml"]

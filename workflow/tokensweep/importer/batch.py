@@ -39,7 +39,9 @@ class Outcome(NamedTuple):
 
 def _stems(paths: list[Path]) -> dict[Path, str]:
     """Each file's stem, after as many of its folders as it takes to tell it from the others."""
-    parts = {path: path.absolute().with_suffix("").parts[1:] for path in paths}
+    bare = {path: path.absolute().with_suffix("") for path in paths}
+    twins = Counter(bare.values())  # a.yaml beside a.yml
+    parts = {path: (path.absolute() if twins[stem] > 1 else stem).parts[1:] for path, stem in bare.items()}
     depths = dict.fromkeys(paths, 1)
     while True:
         stems = {path: "-".join(parts[path][-depth:]) for path, depth in depths.items()}
