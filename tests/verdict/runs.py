@@ -2,6 +2,7 @@
 
 import math
 import random
+import zlib
 
 import msgspec
 
@@ -109,7 +110,7 @@ class Made:
         site = {"gpu": "h100", "gpu_hour_usd": 2.0}
         self.plan = Plan(site_name="test", site=site, source=source, purpose=purpose)
         self.journals = {}
-        self.start_s = 1_790_000_000
+        self.start_s = 1_790_000_000 + zlib.crc32(folder.name.encode()) % 1_000_000
 
     def add(self, result, concurrency=None, *, recipe="qwen", name="8k1k", power=None, seen=None, **point):
         """Without a result, the point is planned and never reached."""
@@ -138,7 +139,7 @@ class Made:
             Span(activity="capture", point=point.folder, started_s=window.start_s, ended_s=window.end_s)
         )
         journal.ended_s = window.end_s + 1
-        facts = {"job": job, "boot": f"{self.run.folder.name}-{job}", "hardware": ["NVIDIA H100"]} | seen
+        facts = {"job": job, "boot": f"{job}.1", "hardware": ["NVIDIA H100"]} | seen
         result.provenance = Provenance(started_s=window.start_s, ended_s=window.end_s, **facts)
         if not result.reasons:
             result.status, result.valid = "valid", True

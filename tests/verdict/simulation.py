@@ -29,7 +29,8 @@ def sweep(draw, side, repeats, noise, *, shared, loads=LOADS, slow=None, recipe=
             figures = {name: 100 * luck[name] * draw.lognormvariate(0, WITHIN) for name in FIGURES}
             figures["output_tokens_per_s"] *= 0.9 if load == slow else 1
             place = {"recipe": recipe, "workload": "w", "concurrency": load, "repeat": repeat, "boot": boot}
-            rows.append(Row(status="valid", error_shares=dict.fromkeys(FIGURES, WITHIN), **place, **figures))
+            known = {"basis": {"kind": "fixed"}, "error_shares": dict.fromkeys(FIGURES, WITHIN)}
+            rows.append(Row(status="valid", **known, **place, **figures))
     return rows
 
 

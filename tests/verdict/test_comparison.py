@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 from msgspec.structs import replace
 
@@ -12,6 +13,8 @@ from tokensweep.compare.stage import check_baseline
 from tokensweep.errors import InputError
 from tokensweep.files import read_json
 from tokensweep.results.comparison import Comparison
+
+NAMED = ["recipe", "variant", "workload", "concurrency", "status"]
 
 
 @pytest.fixture
@@ -86,6 +89,45 @@ def test_unlike_points_are_incomparable_with_the_reason(sides, change, reason, w
     assert (comparison.verdict, comparison.points[0].reasons) == ("incomparable", [reason])
     assert words in comparison.headline
     assert not comparison.points[0].changes
+
+
+def edited(summary, edit):
+    edit(pd.read_csv(summary)).to_csv(path := summary.with_name("edited.csv"), index=False)
+    return str(path)
+
+
+@pytest.mark.parametrize("columns", [slice(None), [*NAMED, "output_tokens_per_s"]])
+def test_a_drop_in_output_tokens_alone_is_caught(sides, columns):
+    old, new = (made.curve().finish() for made in sides)
+    faster = edited(
+        old.summary_csv, lambda t: t.eval("output_tokens_per_s = output_tokens_per_s * 1.3")[columns]
+    )
+    assert main(["compare", faster, str(new.folder)]) == 1
+
+
+def test_a_server_with_fewer_gpus_is_held_to_what_each_does(sides):
+    old, new = sides
+    new.server = replace(new.server, gpus={"aggregated": 4})
+    for repeat in (1, 2, 3):
+        new.add(replace(serving(4), output_tokens_per_s=serving(4).output_tokens_per_s / 2), 4, repeat=repeat)
+        old.add(serving(4), 4, repeat=repeat)
+    assert judged(old, new).verdict == "pass"
+
+
+@pytest.mark.parametrize("cut", ["basis", "output_tokens_per_s"])
+def test_a_summary_that_was_cut_down_never_passes(sides, cut, capsys):
+    old, new = (made.curve(repeats=3).finish() for made in sides)
+    rest = edited(old.summary_csv, lambda table: table.drop(columns=[cut, "total_tokens_per_s_per_gpu"]))
+    assert main(["compare", rest, str(new.folder), "--strict", "--json"]) == 1
+    assert f"lacks its `{cut}`" in json.loads(capsys.readouterr().out)["headline"]
+
+
+def test_runs_whose_boots_have_one_name_are_each_other_s_history(tmp_path, capsys):
+    *_, old, new = (Made(tmp_path / f"night-{n}").curve(noise=0.003).finish().folder for n in range(6))
+    main(["compare", str(old), str(new), "--json", "--history", f"{tmp_path}/night-*"])
+    assert json.loads(capsys.readouterr().out)["notes"] == [
+        "3 points had one boot a side; earlier runs gave the noise."
+    ]
 
 
 def test_runs_with_nothing_in_common_are_incomparable(sides):

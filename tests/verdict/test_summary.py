@@ -146,7 +146,7 @@ def test_a_summary_that_a_european_spreadsheet_saved_reads_the_same(tmp_path):
         (lambda lines: [lines[0], lines[1].replace(",248.0,", ",nan,")], "finite"),
         (lambda lines: [lines[0], lines[1][:60]], "cells under"),
         (lambda lines: [lines[0], lines[1][:-1] + "99"], "newer"),
-        (lambda lines: [lines[0].replace("basis", "b"), lines[1]], "no column `basis`"),
+        (lambda lines: [lines[0].replace("variant", "v"), lines[1]], "no column `variant`"),
     ],
 )
 def test_a_damaged_summary_is_refused_with_its_line(tmp_path, edit, message):

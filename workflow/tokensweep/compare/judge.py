@@ -97,7 +97,7 @@ def _pair(match: Match, old: list[Row], new: list[Row]) -> Pair:
         said["lost"] = f"Valid in the baseline, and {fate} in this run."
     else:
         pair.differences = differences(old[0].server, new[0].server)
-        if IMPORTED in (old[0].kind, new[0].kind):
+        if IMPORTED in (old[0].kind, new[0].kind) or not (old[0].server and new[0].server):
             pair.differences = [found for found in pair.differences if found.baseline and found.new]
         for was, now in [*((row, new[0]) for row in old), *((old[0], row) for row in new[1:])]:
             said |= obstacles(was, now)
@@ -106,13 +106,29 @@ def _pair(match: Match, old: list[Row], new: list[Row]) -> Pair:
         elif bad:
             pair.verdict = "inconclusive"
             said["repeat_lost"] = f"Repeat {bad.repeat} is {fate}."
+        elif lacking := _lacking(old, new):
+            pair.verdict = "inconclusive"
+            said["summary_cut"] = (
+                f"A summary lacks its `{lacking}`, so a loss can be shown but not ruled out. Give it whole."
+            )
     pair.reasons, pair.message = list(said), " ".join(said.values()) or None
     return pair
 
 
+def _lacking(old: list[Row], new: list[Row]) -> str | None:
+    """What someone has cut out of a summary, and a pass would rest on."""
+    if not all(row.basis for row in old + new):
+        return "basis"
+    timed = all(row.output_tokens_per_s or row.total_tokens_per_s_per_gpu for row in old)
+    return None if timed or not new[0].output_tokens_per_s else "output_tokens_per_s"
+
+
 def _tests(point: Comparable, margins: Margins) -> Iterator[Test]:
     rows = point.old + point.new
-    unused = WHOLE if all(row.total_tokens_per_s_per_gpu for row in rows) else PER_GPU
+    per_gpu = all(row.total_tokens_per_s_per_gpu for row in rows)
+    # A server that was given fewer GPUs is held to what each of them does.
+    resized = len({row.gpus for row in rows if row.gpus}) > 1
+    unused = PER_GPU if not per_gpu else WHOLE if resized else None
     thin = {column for row in rows for column in row.thin}
     for metric in METRICS:
         too_few = metric.margin == "tail_latency" and metric.column in thin
@@ -177,7 +193,7 @@ def _notes(points: list[Comparable], margins: Margins) -> Iterator[str]:
     for point in points:
         if left_out := max((change.left_out for change in point.pair.changes), default=0):
             yield f"Left out of an eval, as only one side has a mark: {counted(left_out, 'question')}."
-    if any(p.new[0].simulated for p in points):
-        yield "SIMULATED: both sides come from the simulated server, not from a model."
+    if any(p.old[0].simulated or p.new[0].simulated for p in points):
+        yield "SIMULATED: these figures come from the simulated server, not from a model."
     if any(p.new[0].boot and p.new[0].boot == p.old[0].boot for p in points):
         yield "Some points have the same evidence on both sides. Is the baseline this very run?"

@@ -15,12 +15,11 @@ class Metric(NamedTuple):
         return -1 if self.margin == "throughput" else 1
 
 
-PER_GPU = Metric("total_tokens_per_s_per_gpu", "Total tok/s/GPU", "throughput")
-# In place of the one above, where a side does not know its GPUs.
 WHOLE = Metric("output_tokens_per_s", "Output tok/s", "throughput")
+PER_GPU = Metric("total_tokens_per_s_per_gpu", "Total tok/s/GPU", "throughput")
 METRICS = (
-    PER_GPU,
     WHOLE,
+    PER_GPU,
     *(Metric(f"{name}_p50_ms", f"{name.upper()} p50 ms", "latency") for name in ("ttft", "tpot", "e2el")),
     *(
         Metric(f"{name}_{tail}_ms", f"{name.upper()} {tail} ms", "tail_latency")

@@ -102,7 +102,10 @@ def _foreign_obstacles(old: Row, new: Row) -> dict[str, str]:
 
 def obstacles(old: Row, new: Row) -> dict[str, str]:
     """Why two valid rows cannot be compared: a sentence for each reason code."""
-    found = {}
+    found: dict[str, str] = {}
+    # A summary that was cut down to its figures says nothing of how they were measured.
+    if not (old.basis and new.basis):
+        return found
     if old.simulated != new.simulated:
         found["simulated"] = "One side is simulated and the other is not."
     if IMPORTED in (old.kind, new.kind):

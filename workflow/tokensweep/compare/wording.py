@@ -48,6 +48,10 @@ def headline(verdict: Verdict, pairs: Sequence[Pair]) -> str:
         why = "No valid point has the same recipe, variant, workload and load on both sides."
     elif "lost" in counts:
         why = "The baseline has results that this run lacks."
+    elif told := next((pair.message for pair in pairs if pair.verdict == "inconclusive"), None):
+        why = told
+    elif any(change.noise == "default" for pair in pairs for change in pair.changes):
+        why = "No regression was shown. One boot a side is too few to rule one out: set `repeats: 3`."
     else:
         why = "No regression was shown, but the evidence is too thin to rule one out."
     return f"{why} Of {counted(len(pairs), 'point')}: {', '.join(parts)}."

@@ -41,11 +41,21 @@ _LOADS = ("concurrency", "rate")
 def rows_of(plan: Plan, results: list[Result]) -> list[Row]:
     mixed = _mixed_pins(results)
     described = {name: _described(server) for name, server in plan.servers.items()}
+    boots = _boot_names(results)
     return [
-        row
+        replace(row, boot=boots.get(row.boot))
         for result in results
         for row in _rows(plan, result, described[result.point.server], mixed.get(result.point.folder))
     ]
+
+
+def _boot_names(results: list[Result]) -> dict[str | None, str]:
+    """Every run of a recipe names its boots alike. The second of its first capture tells one from another."""
+    seen = (found for result in results if (found := result.outcome.provenance) and found.boot)
+    return {
+        name: f"{name}@{min(capture.started_s for capture in captures):.0f}"
+        for name, captures in grouped(seen, lambda capture: capture.boot).items()
+    }
 
 
 def _mixed_pins(results: list[Result]) -> dict[str, str]:

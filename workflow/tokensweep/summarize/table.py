@@ -15,7 +15,7 @@ from tokensweep.files import SCHEMA_VERSION, published
 from tokensweep.summarize.row import Row
 
 MAX_BYTES = 512 << 20
-_REQUIRED = ("recipe", "variant", "workload", "concurrency", "status", "basis")
+_REQUIRED = ("recipe", "variant", "workload", "concurrency", "status")
 _TITLE_LINES = 20
 # A spreadsheet would run such a cell as a formula. The quote is here so that reading undoes writing.
 _FORMULA = re.compile(r"\s*[=+\-@']|[\t\r]")
