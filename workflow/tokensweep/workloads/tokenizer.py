@@ -55,8 +55,8 @@ class Tokenizer:
         source = path.read_text(encoding="utf-8-sig") if path.is_file() else settings.get("chat_template")
         if isinstance(source, list):
             source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        if not source:
-            _refuse("there is none")
+        # Some servers bring a template that the tokenizer lacks. Their own counts then include it.
+        source = source or "{{ messages | map(attribute='content') | join(' ') }}"
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )

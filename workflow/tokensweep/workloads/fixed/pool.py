@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from string import ascii_letters, digits
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from tokensweep.files import write_json
 from tokensweep.workloads.fixed.prompts import ABOUT, OFFSETS, TEXT, Pool
 from tokensweep.workloads.tokenizer import Tokenizer
 
-_WORD = re.compile(r"[Ġ▁]?([A-Za-z]{2,12})")
-_FEWEST_WORDS = 50
+_PLAIN_WORD = re.compile(r"[Ġ▁]?([A-Za-z]{2,12})")
+_ANY_WORD = re.compile(r"[Ġ▁]?(\w+)", re.ASCII)
+_AMPLE_WORDS, _FEWEST_WORDS = 50, 3
 _TRIED_OPENERS = 2000
 _CHECKED_WORDS = 20_000
 
@@ -23,15 +25,25 @@ def pool_words(isl: int) -> int:
     return max(1 << 20, 1 << (2 * isl).bit_length())
 
 
+def _words(tokenizer: Tokenizer) -> list[str]:
+    """Each with its space. For a tokenizer without words: the characters that merge with no other."""
+    vocabulary = tokenizer.compiled.get_vocab(with_added_tokens=False)
+    (lead,) = tokenizer.count(["a"])
+    for pattern, enough in ((_PLAIN_WORD, _AMPLE_WORDS), (_ANY_WORD, _FEWEST_WORDS)):
+        candidates = sorted({f" {match[1]}" for match in map(pattern.fullmatch, vocabulary) if match})
+        counts = tokenizer.count([f"a{word}" for word in candidates])
+        words = [word for word, count in zip(candidates, counts, strict=True) if count == lead + 1]
+        if len(words) >= enough:
+            return words
+    merging = set("".join(token for token in vocabulary if len(token) > 1 and token.isalnum()))
+    return [letter for letter in ascii_letters + digits if letter in vocabulary and letter not in merging]
+
+
 def build_pool(
     folder: Path, tokenizer: Tokenizer, size: int, count_prompts: Callable[[Sequence[str]], list[int]]
 ) -> None:
     """`count_prompts` counts texts as the server will, each as a whole prompt."""
-    matches = map(_WORD.fullmatch, tokenizer.compiled.get_vocab(with_added_tokens=False))
-    candidates = sorted({match[1] for match in matches if match})
-    (lead,) = tokenizer.count(["a"])
-    counts = tokenizer.count([f"a {word}" for word in candidates])
-    words = [word for word, count in zip(candidates, counts, strict=True) if count == lead + 1]
+    words = _words(tokenizer)
     unusable = Fault(
         "tokenizer_unusable",
         "This tokenizer does not give words one token each, so random prompts cannot have an exact length. "
@@ -42,11 +54,11 @@ def build_pool(
 
     random = np.random.default_rng(0)
     chosen = random.integers(len(words), size=size)
-    spaced = np.array([f" {word}".encode() for word in words], object)
+    spaced = np.array([word.encode() for word in words], object)
     text = b"".join([b"".join(spaced[block]) for block in np.array_split(chosen, size >> 16)])
     offsets = np.append(0, np.array([len(word) for word in spaced])[chosen].cumsum()).astype("<u8")
 
-    tried = [words[at] for at in random.permutation(len(words))[:_TRIED_OPENERS]]
+    tried = [words[at].lstrip() for at in random.permutation(len(words))[:_TRIED_OPENERS]]
     counts = count_prompts(tried)
     # At the start of a text many words split in two. The rest show what the server adds.
     least = min(count for count, times in Counter(counts).items() if times >= len(tried) / 50)
