@@ -16,6 +16,7 @@ from tokensweep.measure.table import read_table
 from tokensweep.run.evidence import Window
 
 EPOCH = 1.8e9
+AT_ONCE = {"ttft": 1.2, "output_tokens": 40, "asked_output_tokens": 40}
 
 
 def row(start=0.0, ttft=0.2, e2el=1.2, **changes):
@@ -144,7 +145,9 @@ def findings(table):
         ({"chunks": 1, "text_bytes": 4}, {}, "token_counts_impossible"),
         ({"output_tokens": 10}, {}, "short_replies"),
         ({"input_tokens": 64}, {}, "prompt_length_mismatch"),
-        ({"ttft": 1.2}, {}, "stream_buffered"),
+        (AT_ONCE, {}, "stream_buffered"),
+        (AT_ONCE | {"first_byte_s": EPOCH}, {}, None),
+        ({"ttft": 1.2}, {}, None),
         ({"ttft_doubt_s": 0.1}, {}, "client_bottleneck"),
         ({"lag_s": 0.3}, {}, "client_bottleneck"),
         ({}, {"cpu_s": 9.9}, "client_bottleneck"),

@@ -8,6 +8,7 @@ import errno
 import os
 import socket
 import ssl
+import time
 from collections.abc import Iterator
 from itertools import chain
 from urllib.parse import urlsplit
@@ -44,6 +45,7 @@ class Endpoint:
         self._headers = "".join(
             line for name, line in lines.items() if name not in ("content-length", "transfer-encoding")
         )
+        began_s = time.monotonic()
         try:
             place = (self.host, url.port or (443 if self.tls else 80))
             with socket.create_connection(place, _CONNECT_TIMEOUT_S) as trial:
@@ -52,6 +54,14 @@ class Endpoint:
             raise Fault(
                 "server_unreachable", f"The server at {target.url} does not answer: {error}."
             ) from None
+        self.connect_s = time.monotonic() - began_s
+
+    def new_socket(self) -> socket.socket:
+        sock = socket.socket(self.family)
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        stamps.enable(sock)
+        return sock
 
     def head(self, request: Request) -> bytes:
         own = "".join(f"{name}: {value}\r\n" for name, value in (request.headers or {}).items())
@@ -63,11 +73,8 @@ class Connection:
     """TLS runs in memory, so that reads stay on the socket and keep the kernel's stamps."""
 
     def __init__(self, endpoint: Endpoint, request: Request) -> None:
-        self.sock = socket.socket(endpoint.family)
-        self.sock.setblocking(False)
-        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        stamps.enable(self.sock)
-        self._address = endpoint.address
+        self._endpoint = endpoint
+        self.sock = endpoint.new_socket()
         self._pieces: Iterator[bytes | memoryview] = chain([endpoint.head(request)], request.body)
         self._drawn = False
         self.unsent = b""
@@ -79,12 +86,16 @@ class Connection:
     def connect(self) -> bool:
         """Whether TCP is connected. Call it again when the socket is writable."""
         for _ in range(2):  # On loopback, the first call has done it all.
-            code = self.sock.connect_ex(self._address)
+            code = self.sock.connect_ex(self._endpoint.address)
             if code in (0, errno.EISCONN):
                 return True
             if code not in (errno.EINPROGRESS, errno.EALREADY):
                 raise OSError(code, os.strerror(code))
         return False
+
+    def start_over(self) -> None:
+        self.sock.close()
+        self.sock = self._endpoint.new_socket()
 
     def shake_hands(self) -> bool:
         """Whether TLS, if any, is set up. Call it again when the socket is readable."""

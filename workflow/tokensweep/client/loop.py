@@ -31,6 +31,7 @@ _BATCH_S = 0.0005
 _LONGEST_WAIT_S = 0.01
 _NAP_S, _NAP_FROM_STREAMS = 0.001, 128
 _TICK_S = 0.1
+_REDIAL_S = 0.005
 # A stream that has not woken the loop for this long is read anyway: it may have ended below its mark.
 _UNREAD_S = 1.0
 _DECODE_AT, _DECODE_BY = 16, 64
@@ -81,6 +82,7 @@ class _Loop:
         self.stall_timeout_s, self.timed_streams = stall_timeout_s, timed_streams
         self.active: dict[Stream, None] = {}
         self.held: list[tuple[float, int, Stream]] = []
+        self.dialing: list[tuple[float, int, Stream]] = []
         self.undecoded: deque[Stream] = deque()
         self.ended: deque[Stream] = deque()
         # Left open for a moment, so that the server ends its reply in peace and TIME_WAIT falls on its side.
@@ -184,6 +186,8 @@ class _Loop:
                 self.open(request)
             elif self.ended:
                 self.finish(self.ended.popleft())
+            elif self.dialing and self.dialing[0][0] <= now_s:
+                self.redial(heapq.heappop(self.dialing)[2])
             else:
                 break
             worked, now_s = True, time.time()
@@ -206,7 +210,27 @@ class _Loop:
         self.active[stream] = None
         self.peak = max(self.peak, len(self.active))
         self.measured |= not request.warmup
+        self.dial(stream)
+
+    def dial(self, stream: Stream) -> None:
         self.advance(stream)
+        if not stream.connected:
+            now_s = time.time()
+            patience_s = _REDIAL_S + 4 * self.endpoint.connect_s + (now_s - stream.opened_s) / 8
+            heapq.heappush(self.dialing, (now_s + patience_s * self.sample.uniform(1, 2), id(stream), stream))
+
+    def redial(self, stream: Stream) -> None:
+        """A full listen queue drops the attempt, which the kernel would repeat only after 1, 3 and 7 s."""
+        if not stream.connected:
+            self.advance(stream)
+        if stream.connected or stream.reply.ended:
+            return
+        self.watch(stream, None)
+        try:
+            stream.connection.start_over()
+        except OSError as error:
+            raise client_fault(error, len(self.active)) from None
+        self.dial(stream)
 
     def advance(self, stream: Stream) -> None:
         """The next step of connecting and sending."""
@@ -248,7 +272,7 @@ class _Loop:
     def receive(self, stream: Stream, behind_s: float) -> bool:
         """Keeps the bytes and the stamp. Whether there were any."""
         try:
-            data, ancillary, _, _ = stream.receive(_READ_BYTES, stamps.SPACE)
+            data, ancillary, _, _ = stream.connection.sock.recvmsg(_READ_BYTES, stamps.SPACE)
         except BlockingIOError:
             return False
         except OSError as error:

@@ -11,6 +11,8 @@ from tokensweep.client.sse import EventSplitter, fields
 _MOST_EVENT_BYTES = 4 << 20
 _MOST_BYTES_PER_TOKEN = 16 << 10  # Twenty log-probabilities take about 2 KiB.
 _QUOTED_BYTES = 2000
+# Chunks closer than this are one burst. Leaving their gaps out would keep only the pauses between bursts.
+_BURST_GAP_S = 0.0005
 
 _Count = Annotated[int, msgspec.Meta(ge=-(2**40), le=2**40)]
 
@@ -23,12 +25,6 @@ class _Delta(msgspec.Struct, gc=False):
     tool_calls: Any = None
 
 
-class _Choice(msgspec.Struct, gc=False):
-    text: str | None = None
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-
-
 class _Details(msgspec.Struct, gc=False):
     cached_tokens: _Count | None = None
 
@@ -37,6 +33,14 @@ class Usage(msgspec.Struct, gc=False):
     prompt_tokens: _Count | None = None
     completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    # Where Moonshot's servers put it.
+    usage: Usage | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -60,12 +64,15 @@ class _Http:
     def __init__(self) -> None:
         self.status = 0
         self.has_length = False
+        self.encoding = b""
         self.complete = False
         self.pieces: list[bytes] = []
         self.on_body = self.pieces.append
         self.parser = httptools.HttpResponseParser(self)
 
-    def on_header(self, name: bytes, _: bytes) -> None:
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"content-encoding" and value.lower() != b"identity":
+            self.encoding = value
         self.has_length |= name.lower() in (b"content-length", b"transfer-encoding")
 
     def on_headers_complete(self) -> None:
@@ -96,6 +103,7 @@ class Reply:
         # When chunks without text came, before any with it.
         self._blanks_s: list[float] = []
         self._opening = b""
+        self._max_tokens = max_tokens
         self._most_chunks = 2 * max_tokens + 64
         self._most_bytes = 2 * _MOST_EVENT_BYTES + max_tokens * _MOST_BYTES_PER_TOKEN
         self._events = EventSplitter()
@@ -121,7 +129,7 @@ class Reply:
             elif len(self._opening) == _QUOTED_BYTES:
                 self._conclude(whole=False)
         if http.complete:
-            self._conclude(whole=self.finish_reason is not None)
+            self._conclude(whole=self._has_finished())
         elif broken is not None:
             self.fail("malformed_reply", f"the server's reply is not valid HTTP: {broken}")
         elif self.size > self._most_bytes or len(self._events.rest) > _MOST_EVENT_BYTES:
@@ -130,7 +138,7 @@ class Reply:
     def close(self) -> None:
         """The server has closed the connection, which ends a body that has no stated length."""
         unfinished = self._http.has_length or self._events.rest.strip() not in (b"", b"data: [DONE]")
-        self._conclude(whole=self.finish_reason is not None and not unfinished)
+        self._conclude(whole=self._has_finished() and not unfinished)
 
     def fail(self, error: str | None, message: str) -> None:
         if not self.ended:
@@ -157,7 +165,7 @@ class Reply:
                     break
                 chunk = unusual
             if chunk.usage:
-                self.usage = chunk.usage
+                self._count(chunk.usage)
             if chunk.error or not chunk.choices:
                 if problem := chunk.error or chunk.detail or chunk.message:
                     done, failure = True, ("stream_error", f"the server reported: {problem}")
@@ -180,6 +188,8 @@ class Reply:
                     room -= 1
             if choice.finish_reason:
                 self.finish_reason, self._finish_s = choice.finish_reason, None if text else stamp_s
+                if choice.usage:
+                    self._count(choice.usage)
             if len(texts) + blanks > room:
                 done, failure = True, ("endless_reply", "the server went on far past max_tokens")
                 break
@@ -192,16 +202,27 @@ class Reply:
         elif done:
             self._conclude(whole=True)
 
+    def _count(self, usage: Usage) -> None:
+        """The counts may come in different chunks. The last of each holds."""
+        for name in Usage.__struct_fields__:
+            if (value := getattr(usage, name)) is not None:
+                setattr(self.usage, name, value)
+
+    def _has_finished(self) -> bool:
+        return self.finish_reason is not None or self.usage.completion_tokens == self._max_tokens
+
     def _time(self, count: int, stamp_s: float, behind_s: float) -> None:
         """Chunks in one read share its stamp. The server sent them together, or the client was late."""
         if self.last_s is None:
             self.first_s = stamp_s
             self.ttft_doubt_s = behind_s if count > 1 else 0.0
+            if behind_s / count <= _BURST_GAP_S:
+                self.gaps_s += [0.0] * (count - 1)
         elif self.timed:
             gap_s = stamp_s - self.last_s
             if count == 1:
                 self.gaps_s.append(gap_s)
-            elif behind_s < gap_s / count / 2:
+            elif not _BURST_GAP_S < gap_s / count <= 2 * behind_s:
                 self.gaps_s += [gap_s] + [0.0] * (count - 1)
         self.last_s = stamp_s
         self.chunks += count
@@ -235,6 +256,8 @@ class Reply:
             self.fail(f"http_{status}", f"the server answered HTTP {status}: {opening}")
         elif self.finish_reason in ("error", "abort"):
             self.fail("stream_error", f"the server ended the reply with finish_reason {self.finish_reason}")
+        elif not self.chunks and (encoding := self._http.encoding.decode(errors="replace")):
+            self.fail("malformed_reply", f"the server compressed its reply ({encoding}) though asked not to")
         elif not self.chunks:
             unstreamed = f", only: {opening}" if opening.lstrip()[:1] in ("{", "<") else ""
             self.fail("no_tokens", f"the server streamed no token{unstreamed}")
@@ -256,7 +279,7 @@ def _unusual(event: bytes) -> _Chunk | tuple[str, str] | tuple[()] | None:
         return None
     try:
         # Unlike msgspec, json takes half of a surrogate pair, which a chunk may end with.
-        return msgspec.convert(json.loads(text), _Chunk)
+        return msgspec.convert(json.loads(text), _Chunk, strict=False)
     except (ValueError, RecursionError):
         if kind != b"message":
             return None

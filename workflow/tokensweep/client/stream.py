@@ -15,13 +15,13 @@ class Stream:
     def __init__(self, request: Request, connection: Connection, now_s: float) -> None:
         self.request = request
         self.connection = connection
-        self.receive = connection.sock.recvmsg
         self.reply = Reply(request.max_tokens)
         self.reads: list[Read] = []
         self.opened_s = self.heard_s = self.looked_s = now_s
         self.connected = False
         self.ready_s: float | None = None
         self.sent_s: float | None = None
+        self.first_byte_s: float | None = None
         self.kernel_stamped = False
         # Past its first token, with every gap timed and decoding put off.
         self.deferred = False
@@ -37,6 +37,8 @@ class Stream:
                 break
             self.heard_s = stamp_s
             reply.feed(self.connection.decrypt(data) if tls else data, stamp_s, behind_s)
+        if awaited and reply.size:
+            self.first_byte_s = self.first_byte_s or self.heard_s
         if awaited and not self.kernel_stamped:
             reply.ttft_doubt_s = self.reads[-1][2]
         self.reads.clear()
@@ -54,6 +56,7 @@ class Stream:
             warmup=request.warmup,
             error=reply.error,
             start_s=start_s,
+            first_byte_s=self.first_byte_s,
             first_token_s=reply.first_s,
             first_answer_s=reply.answer_s,
             last_token_s=reply.last_s,

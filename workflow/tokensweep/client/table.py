@@ -31,6 +31,8 @@ class Row(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     message: str | None = None
     # What latencies are timed from: the first byte sent or, in an open loop, the intended time.
     start_s: float
+    # When the reply began, which may be long before its first token.
+    first_byte_s: float | None = None
     first_token_s: float | None = None
     first_answer_s: float | None = None
     last_token_s: float | None = None

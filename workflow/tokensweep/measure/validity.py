@@ -11,6 +11,8 @@ from tokensweep.results.point import PointResult
 # Less lost time than this is one hiccup of the operating system, whatever its share of a tiny point.
 _NOTICEABLE_S = 0.5
 _CLOCK_STEP_S = 0.005
+# A server that streams in batches may fit a shorter reply in one.
+_TELLING_REPLY_TOKENS = 33
 
 
 class Finding(NamedTuple):
@@ -93,8 +95,12 @@ def short_replies(table: Table) -> Finding | None:
 def buffered(table: Table) -> Finding | None:
     """A wait long enough to generate the whole reply, and then all of it faster than any model could."""
     latencies, tokens = latencies_ms(table), table.good("output_tokens")
-    held = (tokens >= 8) & (latencies["ttft_ms"] > np.maximum(100, tokens)) & (latencies["tpot_ms"] < 0.05)
-    if held.sum() <= (tokens >= 8).sum() / 2:
+    # Whatever let the reply's head through long before its first token was not holding bytes back.
+    flowed = (table.good("first_byte_s") - table.good("start_s")) * 1e3 < latencies["ttft_ms"] / 2
+    waited = latencies["ttft_ms"] > np.maximum(100, tokens)
+    telling = tokens >= _TELLING_REPLY_TOKENS
+    held = telling & waited & ~flowed & (latencies["tpot_ms"] < 0.05)
+    if held.sum() <= telling.sum() / 2:
         return None
     return Finding(
         "stream_buffered",
@@ -116,7 +122,7 @@ def prompt_lengths(table: Table, slack_tokens: int) -> Finding | None:
 
 
 def concurrency_reached(table: Table, concurrency: int) -> Finding | None:
-    if len(table) < concurrency:
+    if table.completed.any() and len(table) < concurrency:
         problem = f"{len(table)} requests cannot fill {concurrency} streams. Raise `requests`."
         return Finding("concurrency_not_reached", problem)
     window = window_of(table)
