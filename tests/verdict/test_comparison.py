@@ -119,7 +119,7 @@ def test_a_summary_that_was_cut_down_never_passes(sides, cut, capsys):
     old, new = (made.curve(repeats=3).finish() for made in sides)
     rest = edited(old.summary_csv, lambda table: table.drop(columns=[cut, "total_tokens_per_s_per_gpu"]))
     assert main(["compare", rest, str(new.folder), "--strict", "--json"]) == 1
-    assert f"lacks its `{cut}`" in json.loads(capsys.readouterr().out)["headline"]
+    assert f"lacks its {cut}" in json.loads(capsys.readouterr().out)["headline"]
 
 
 def test_runs_whose_boots_have_one_name_are_each_other_s_history(tmp_path, capsys):
@@ -131,7 +131,9 @@ def test_runs_whose_boots_have_one_name_are_each_other_s_history(tmp_path, capsy
 
 
 def test_runs_with_nothing_in_common_are_incomparable(sides):
-    assert judged(sides[0].curve(), sides[1].curve(recipe="other")).verdict == "incomparable"
+    comparison = judged(sides[0].curve(), sides[1].curve(recipe="other"))
+    assert comparison.verdict == "incomparable"
+    assert "Nearest to other/8k1k/c4: recipe was qwen and is other." in comparison.headline
 
 
 def test_trials_and_absent_probes_stay_out(sides):

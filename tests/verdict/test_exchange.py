@@ -131,6 +131,18 @@ def test_import_overwrites_nothing_and_stays_in_its_folder(imported, tmp_path):
     imported({"a.json": raw()}, expect=2)
 
 
+@pytest.mark.parametrize("date", ["20260102-030405", "2026-01-02T03:04:05Z"])
+def test_the_dates_of_both_vllm_clients_are_read(imported, date):
+    (row,) = read_rows(imported({"a.json": raw(date=date)}).summary_csv)
+    assert (row.measured_at, row.engine) == ("2026-01-02T03:04:05Z", None)
+
+
+def test_an_import_that_pairs_with_nothing_says_which_field_is_in_the_way(imported, tmp_path, capsys):
+    old = imported({"all.json": [aggregate(hw="b200", ep=8), aggregate(hw="h100-cw"), aggregate(8, ep=2)]})
+    headline = compared(capsys, old, Made(tmp_path / "new").curve([4]).freeze())["headline"]
+    assert "Nearest to qwen/8k1k/c4: hw was h100-cw and is h100." in headline
+
+
 def test_imports_pair_by_their_whole_identity(imported, capsys):
     old = imported({"all.json": [aggregate(), aggregate(ep=8), aggregate(hw="b200")]}, "old")
     new = imported({"a.json": aggregate(image="vllm:v2"), "b.json": aggregate(slower=2, ep=8)}, "new")
@@ -170,6 +182,11 @@ def test_export_refuses_a_topology_that_is_not_the_servers(tmp_path, capsys):
     run = Made(tmp_path / "run").curve(labels=PREFIX | {"tp": "4"}).finish()
     assert exported(tmp_path, run.folder, expect=2) == []
     assert "4 GPUs" in capsys.readouterr().err
+
+
+def test_two_runs_of_one_recipe_export_side_by_side(tmp_path):
+    runs = [Made(tmp_path / name).curve([4], labels=PREFIX).finish().folder for name in ("a", "b")]
+    assert sorted(found["tokensweep"]["run"] for found in exported(tmp_path, *runs)) == ["a", "b"]
 
 
 def test_export_writes_measurements_only(tmp_path):

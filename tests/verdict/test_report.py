@@ -104,13 +104,15 @@ def test_hundreds_of_points_are_paged_filtered_and_sorted(browser, large):
     with opened(browser, large) as page:
         lines = page.locator("#results tbody tr")
         assert lines.count() == 25
+        assert page.locator("#troubles tbody tr").count() == 5
         assert len(traces(page, "Throughput per GPU")) < 25
         page.fill("#results input", "recipe-37/")
         for _ in range(2):
             page.click("#results th:text-is('Out tok/s')")
         assert (lines.count(), lines.first.inner_text().split()[0]) == (11, "recipe-37/8k1k/c10")
         page.fill("#filter", "recipe-37")
-        page.wait_for_selector("#legend span:first-child:nth-last-child(2):has-text('recipe-37')")
+        page.wait_for_selector("#legend span:first-child:has-text('recipe-37')")
+        assert "Left out by the choices above: 39 more." in page.inner_text("#legend")
 
 
 def test_a_run_without_a_result_still_has_a_page(browser, tmp_path):

@@ -10,7 +10,7 @@ from tokensweep.compare import noise
 from tokensweep.compare.changes import figure_change, score_change
 from tokensweep.compare.metrics import METRICS, PER_GPU, WHOLE, Metric
 from tokensweep.compare.overlay import estimates
-from tokensweep.compare.pairing import Match, differences, matches, obstacles
+from tokensweep.compare.pairing import Match, differences, matches, nearest_miss, obstacles
 from tokensweep.compare.wording import headline, regression_line
 from tokensweep.results.comparison import Comparison, Pair, Verdict
 from tokensweep.spec.verdict import Margins
@@ -65,7 +65,7 @@ def judge(baseline: list[Row], run: list[Row], margins: Margins, history: Sequen
     verdict = _verdict(pairs)
     return Comparison(
         verdict=verdict,
-        headline=headline(verdict, pairs),
+        headline=headline(verdict, pairs, nearest_miss(baseline, run) if verdict == "incomparable" else ""),
         regressions=[regression_line(pair) for pair in pairs if pair.verdict == "regression"],
         tests=count,
         notes=list(_notes(points, margins)),
@@ -87,7 +87,7 @@ def _pair(match: Match, old: list[Row], new: list[Row]) -> Pair:
         pair.verdict = "incomparable"
         said["ambiguous"] = (
             f"The match is ambiguous: {some(match.rivals)} fit equally well. Import only the results that "
-            "belong to this run, or tell them apart with the recipe's `labels`."
+            "belong to this run, or tell them apart with the recipe's labels."
         )
     elif not old:
         pair.verdict = "new"
@@ -109,7 +109,7 @@ def _pair(match: Match, old: list[Row], new: list[Row]) -> Pair:
         elif lacking := _lacking(old, new):
             pair.verdict = "inconclusive"
             said["summary_cut"] = (
-                f"A summary lacks its `{lacking}`, so a loss can be shown but not ruled out. Give it whole."
+                f"A summary lacks its {lacking}, so a loss can be shown but not ruled out. Give it whole."
             )
     pair.reasons, pair.message = list(said), " ".join(said.values()) or None
     return pair

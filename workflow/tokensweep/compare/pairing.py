@@ -82,6 +82,32 @@ def _told(found: list[Difference]) -> str:
     return some([f"{d.name} was {d.baseline or 'unset'} and is {d.new or 'unset'}" for d in found], 5)
 
 
+def nearest_miss(baseline: list[Row], run: list[Row]) -> str:
+    """For two runs with no point in common: what keeps one point from the closest that the baseline has."""
+    ours = next((row for row in run if row.valid and row.reportable), None)
+    theirs = [row for row in baseline if row.valid and row.reportable]
+    if not ours or not theirs:
+        return ""
+    by_identity = IMPORTED in (ours.kind, theirs[0].kind)
+
+    def marks(row: Row) -> dict[str, str]:
+        if not by_identity:
+            return {
+                "recipe": row.recipe,
+                "variant": row.variant,
+                "workload": row.workload,
+                "load": row.key.load,
+            }
+        lengths = _lengths(row)
+        unstated = lengths and not all("isl" in side.identity for side in (ours, theirs[0]))
+        measured = {"tokens in/out": "{:.0f}/{:.0f}".format(*lengths)} if lengths and unstated else {}
+        return row.identity | measured | {"load": row.key.load}
+
+    gaps = ([d for d in differences(marks(row), marks(ours)) if d.baseline and d.new] for row in theirs)
+    least = min(gaps, key=len)
+    return f" Nearest to {ours.key.label}: {_told(least)}." if least else ""
+
+
 def _foreign_obstacles(old: Row, new: Row) -> dict[str, str]:
     """An imported result does not record its workload's settings, so what it shows of them has to do."""
     own = next((row for row in (old, new) if row.kind != IMPORTED), None)
@@ -96,13 +122,15 @@ def _foreign_obstacles(old: Row, new: Row) -> dict[str, str]:
     was, now = _lengths(old), _lengths(new)
     if was and now and (own or (old.output_tokens and new.output_tokens)) and not similar(was, now):
         told = f"tokens in/out of a request were {was[0]:.0f}/{was[1]:.0f} and are {now[0]:.0f}/{now[1]:.0f}"
-        return {"workload_differs": f"The workload differs: {told}. InferenceX uses `range_ratio: 0.8`."}
+        return {"workload_differs": f"The workload differs: {told}. InferenceX uses range_ratio: 0.8."}
     return {}
 
 
 def obstacles(old: Row, new: Row) -> dict[str, str]:
     """Why two valid rows cannot be compared: a sentence for each reason code."""
-    found: dict[str, str] = {}
+    found = {}
+    if old.scores.keys() != new.scores.keys():
+        found["scores_differ"] = "The two sides were not scored by the same metrics and filters."
     # A summary that was cut down to its figures says nothing of how they were measured.
     if not (old.basis and new.basis):
         return found
@@ -116,6 +144,4 @@ def obstacles(old: Row, new: Row) -> dict[str, str]:
             found["workload_differs"] = f"The workload differs: {told}."
         else:
             found[f"{changed.name}_differs"] = f"The basis differs: {_told([changed])}."
-    if old.scores.keys() != new.scores.keys():
-        found["scores_differ"] = "The two sides were not scored by the same metrics and filters."
     return found

@@ -35,23 +35,24 @@ def regression_line(pair: Pair) -> str:
     )
 
 
-def headline(verdict: Verdict, pairs: Sequence[Pair]) -> str:
+def headline(verdict: Verdict, pairs: Sequence[Pair], nearest_miss: str) -> str:
+    assumed = any(change.noise == "default" for pair in pairs for change in pair.changes)
     counts: Counter[str] = Counter(pair.verdict for pair in pairs)
     parts = [f"{counts[name]:,} {_DONE.get(name, name)}" for name in _ORDER if name in counts]
     if verdict == "pass":
         why = "Nothing got worse by more than its margin."
     elif verdict == "regression":
-        why = "A figure got worse by more than its margin, beyond what noise explains."
+        why = f"A figure got worse by more than its margin, beyond what {'assumed ' * assumed}noise explains."
     elif "incomparable" in counts:
         why = next(str(pair.message) for pair in pairs if pair.verdict == "incomparable")
     elif verdict == "incomparable":
-        why = "No valid point has the same recipe, variant, workload and load on both sides."
+        why = f"The two sides have no valid point in common.{nearest_miss}"
     elif "lost" in counts:
         why = "The baseline has results that this run lacks."
     elif told := next((pair.message for pair in pairs if pair.verdict == "inconclusive"), None):
         why = told
-    elif any(change.noise == "default" for pair in pairs for change in pair.changes):
-        why = "No regression was shown. One boot a side is too few to rule one out: set `repeats: 3`."
+    elif assumed:
+        why = "No regression was shown. One boot a side is too few to rule one out: set repeats to 3 or more."
     else:
         why = "No regression was shown, but the evidence is too thin to rule one out."
     return f"{why} Of {counted(len(pairs), 'point')}: {', '.join(parts)}."

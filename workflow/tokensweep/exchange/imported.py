@@ -113,7 +113,7 @@ def _server(source: Source) -> Server:
     extra = {name: source.aggregate.get(name) or None for name in ("image", "recipe_fingerprint")}
     return Server(
         fingerprint=fingerprint([identity, extra]),
-        engine=identity.get("framework", "unknown"),
+        engine=identity.get("framework", ""),
         model=Model(id=identity["model"], tokenizer=identity["model"], precision=identity.get("precision")),
         served_name=identity["model"],
         url="",

@@ -42,11 +42,12 @@ class Source(NamedTuple):
 
     @property
     def ended_s(self) -> float:
-        """`date` has no zone, and is taken as UTC."""
+        """A `date` without a zone is taken as UTC."""
         try:
             stated = number(self.record, "benchmark_end_time_unix")
             moment = datetime.fromtimestamp(stated, UTC) if stated else None
-            return (moment or datetime.strptime(f"{self.record.get('date')}Z", "%Y%m%d-%H%M%S%z")).timestamp()
+            moment = moment or datetime.fromisoformat(str(self.record.get("date")))
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         except (ValueError, OverflowError):
             return 0
 

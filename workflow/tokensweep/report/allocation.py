@@ -7,7 +7,7 @@ from tokensweep.results.point import PointResult
 from tokensweep.run.jobs import Journal, jobs_of
 from tokensweep.run.layout import Run
 from tokensweep.summarize.results import Result
-from tokensweep.summarize.wording import Table, figure
+from tokensweep.summarize.wording import Table, figure, some
 
 USES = {
     "measuring": "Measuring",
@@ -49,7 +49,8 @@ def _spent(job: str, journal: Journal, valid: dict[str, Result]) -> Spent:
         else:
             seconds["unused"] += length_s
     seconds["between"] = max(end_s - journal.spans[0].started_s - sum(seconds.values()), 0)
-    return Spent(job, journal.gpus, seconds)
+    recipes = list(dict.fromkeys(span.point.partition("/")[0] for span in journal.spans if span.point))
+    return Spent(f"{some(recipes, 1)} ({job})" if recipes else job, journal.gpus, seconds)
 
 
 def time_spent(run: Run, results: Iterable[Result]) -> list[Spent]:

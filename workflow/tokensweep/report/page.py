@@ -17,6 +17,7 @@ from tokensweep.summarize.wording import (
     THIN,
     Table,
     figure,
+    has_thin,
     mean_of,
     remarks,
     result_tables,
@@ -76,11 +77,11 @@ def _origin(contents: Contents, comparison: Comparison) -> Table:
 def page(contents: Contents, comparison: Comparison) -> str:
     causes = [[some(c.points, 12), f"{c.status} ({c.reason})", c.message] for c in troubles(contents.rows)]
     jobs = time_spent(contents.run, contents.results)
-    judged = dict(sections(comparison, everything=True))
+    results = result_tables(contents.rows, wide=True)
     tables = {
         "troubles": {"": Table(["Points", "Status", "Cause"], causes, 3)} if causes else {},
-        "comparison": judged,
-        "results": {table.header[0] + "s": table for table in result_tables(contents.rows, wide=True)},
+        "comparison": dict(sections(comparison, everything=True)),
+        "results": {table.header[0] + "s": table for table in results},
         "allocation": {"": time_table(jobs)} if jobs else {},
         "origin": {"": _origin(contents, comparison)},
     }
@@ -106,7 +107,7 @@ def page(contents: Contents, comparison: Comparison) -> str:
         tally=tally(contents.rows),
         bests=_bests(contents),
         remarks=remarks(contents.rows),
-        thin=THIN if any(row.thin for row in contents.rows) else "",
+        thin=THIN * any(map(has_thin, results)),
         tables=tables,
         jobs=len(jobs),
         most_jobs=_MOST_JOBS,

@@ -116,7 +116,7 @@ def _rows(plan: Plan, result: Result, described: dict[str, str], mixed: str | No
         is_eval=point.is_eval,
         use=point.use,
         model=server.model.id,
-        engine=server.engine,
+        engine=server.engine or None,
         gpus=server.total_gpus or None,
         measured_at=f"{datetime.fromtimestamp(seen.ended_s, UTC):%Y-%m-%dT%H:%M:%SZ}"
         if seen.ended_s

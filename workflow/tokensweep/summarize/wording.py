@@ -156,6 +156,9 @@ def result_tables(rows: Sequence[Row], *, wide: bool) -> list[Table]:
     columns |= {"TTFT p50 ms": "ttft_p50_ms"} | ({"TTFT p99 ms": "ttft_p99_ms"} if wide else {})
     columns |= {"TPOT p50 ms": "tpot_p50_ms"} | ({"E2EL p50 ms": "e2el_p50_ms"} if wide else {})
     rungs = {f"{name.title()} p50 us": f"{name}_p50_us" for name in ("dispatch", "combine", "roundtrip")}
+    if wide:
+        rungs["Roundtrip p99 us"] = "roundtrip_p99_us"
+        rungs |= {f"{name.title()} GB/s": f"{name}_gb_per_s" for name in ("dispatch", "combine")}
     serving = Table(["Point", "Status", *columns, "J/out token"], [], 2)
     ladders = Table(["Collective", "Status", *rungs], [], 2)
     evals = Table(["Eval", "Status", "Score", "95% interval", "Questions", "min_score"], [], 2)

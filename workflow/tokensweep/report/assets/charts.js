@@ -117,16 +117,21 @@ function paint(curves, leading) {
   if (curves.length > COLOURS.length) entries.push([GREY, `${curves.length - COLOURS.length} more: filter by name`]);
   if (leading.size) entries.push(["rgba(28, 36, 48, 0.16)", "Pareto frontier"]);
   byId("legend").replaceChildren(...entries.map(([colour, name]) => element("span", {}, element("i", { style: `background: ${colour}` }), name)));
+  if (byId("overlay").checked && curves.some((curve) => curve.points.some((point) => Object.keys(point.old).length))) {
+    byId("legend").append(element("span", {}, "┄○┄ Baseline"));
+  }
+  const hidden = DATA.curves.filter((curve) => curve.kind !== "eval").length - curves.length;
+  if (hidden) byId("legend").append(element("span", { className: "note" }, `Left out by the choices above: ${hidden} more.`));
 }
 
 function againstLoad(curves, column, title, unit, load) {
   if (!has(curves, column)) return;
   const loads = distinct(curves.flatMap((curve) => curve.points.map((point) => point.load)));
   const values = curves.flatMap((curve) => curve.points.map((point) => point.new[column]?.[0])).filter(Boolean);
-  const steep = unit === "µs" || Math.max(...values) > 50 * Math.min(...values);
+  const steep = Math.max(...values) > (unit === "µs" ? 10 : 50) * Math.min(...values);
   const tickvals = loads.sort((a, b) => a - b).reduce((kept, n) => (n < 1.6 * kept.at(-1) ? kept : [...kept, n]), []);
   const xaxis = axis(load, { type: "log", tickvals });
-  draw(byId("charts"), title, lines(curves, null, column), { xaxis, yaxis: axis(unit, steep ? { type: "log", minorloglabels: "complete" } : {}) });
+  draw(byId("charts"), title, lines(curves, null, column), { xaxis, yaxis: axis(unit, steep ? { type: "log", dtick: "D2", minorloglabels: "complete" } : {}) });
 }
 
 function showServing(curves, y, frontiers, statistic) {

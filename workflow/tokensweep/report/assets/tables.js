@@ -1,7 +1,6 @@
 "use strict";
 // Names and messages only ever reach the page as text nodes.
 const DATA = JSON.parse(document.getElementById("data").textContent);
-const PAGE_LINES = 25;
 const TONED = ["Status", "Verdict"];
 
 function element(tag, properties = {}, ...children) {
@@ -11,13 +10,14 @@ function element(tag, properties = {}, ...children) {
 }
 
 function showTable(parent, { title, header, lines, words }) {
+  const pageLines = Number(parent.dataset.lines ?? 25);
   const names = new Intl.Collator("en", { numeric: true });
   const number = (cell) => parseFloat(cell.replaceAll(",", ""));
   const body = element("tbody");
   const count = element("span", { className: "note" });
   const filter = element("input", { type: "search", placeholder: "Filter", oninput: () => turnTo(0) });
-  const back = element("button", { onclick: () => turnTo(start - PAGE_LINES) }, "Previous");
-  const forth = element("button", { onclick: () => turnTo(start + PAGE_LINES) }, "Next");
+  const back = element("button", { onclick: () => turnTo(start - pageLines) }, "Previous");
+  const forth = element("button", { onclick: () => turnTo(start + pageLines) }, "Next");
   const kind = (place) => (place < words ? "" : "figure");
   const heads = header.map((name, place) => element("th", { className: kind(place), onclick: () => sortBy(place) }, name));
   let start = 0;
@@ -31,7 +31,7 @@ function showTable(parent, { title, header, lines, words }) {
   function turnTo(first) {
     const wanted = filter.value.toLowerCase().split(" ");
     const kept = lines.filter((line) => wanted.every((word) => line.join(" ").toLowerCase().includes(word)));
-    const end = Math.min(first + PAGE_LINES, kept.length);
+    const end = Math.min(first + pageLines, kept.length);
     start = first;
     body.replaceChildren(...kept.slice(start, end).map((line) => element("tr", {}, ...line.map(cell))));
     count.textContent = `${Math.min(start + 1, end)} to ${end} of ${kept.length}`;
@@ -52,7 +52,7 @@ function showTable(parent, { title, header, lines, words }) {
   }
 
   if (title) parent.append(element("h3", {}, title));
-  if (lines.length > PAGE_LINES) parent.append(element("div", { className: "controls" }, filter, back, forth, count));
+  if (lines.length > pageLines) parent.append(element("div", { className: "controls" }, filter, back, forth, count));
   parent.append(element("div", { className: "scroll" }, element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body)));
   turnTo(0);
 }
