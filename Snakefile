@@ -2,7 +2,7 @@
 
 from snakemake.utils import min_version
 
-from tokensweep.sweep.graph import JOB, Jobs, script
+from tokensweep.sweep.graph import JOB, Jobs, end_with_parent, script
 
 min_version("9.27")
 
@@ -37,6 +37,7 @@ if workflow.is_main_process:
 else:
     # Snakemake reads this file again on the compute node, where no recipe is opened.
     sweep = Jobs()
+    end_with_parent()
 
 
 include: "rules/serve.smk"

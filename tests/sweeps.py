@@ -129,6 +129,12 @@ class Sweep:
             file: file.read_bytes() for path in records for file in path.parent.rglob("*") if file.is_file()
         }
 
+    def assert_no_strays(self):
+        deadline = time.monotonic() + 60
+        while (found := self.strays()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not found, [(process.status(), " ".join(process.cmdline())[-600:]) for process in found]
+
     def strays(self):
         found = []
         for process in psutil.process_iter():

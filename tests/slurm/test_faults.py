@@ -26,7 +26,7 @@ def start_held(sweep, **second):
 
 def assert_clean_and_resumes(sweep, cluster, finished=1):
     assert cluster.queue() == []
-    wait_for(lambda: not sweep.strays())
+    sweep.assert_no_strays()
     kept = sweep.evidence()
     assert sum(path.name == "capture.json" for path in kept) == finished
     (sweep.folder / "hold").unlink(missing_ok=True)
@@ -114,7 +114,7 @@ def test_the_server_dies(slurm_sweep, cluster):
 
 def test_the_time_limit(slurm_sweep, cluster):
     slurm_sweep.site("h100", **SITE | {"slurm": SITE["slurm"] | {"minutes": 1}})
-    too_long = fixed([1], requests=None, duration=100)
+    too_long = fixed([1], requests=None, duration=55)
     slurm_sweep.recipe(
         workloads={"long": too_long, "w": fixed([1, 2])}, server=simulated(*HELD) | {"gpus": 8}
     )
@@ -138,7 +138,7 @@ def test_a_node_that_goes_down_is_tried_once_more_elsewhere(slurm_sweep, cluster
     assert slurm_sweep.read("small/w/c2/point.json")["provenance"]["hosts"] != ["n1"]
     assert kept == {path: data for path, data in slurm_sweep.evidence().items() if "c1" in path.parts}
     assert cluster.queue() == []
-    wait_for(lambda: not slurm_sweep.strays())
+    slurm_sweep.assert_no_strays()
 
 
 def test_a_preempted_job_is_tried_once_more_and_no_more(slurm_sweep, cluster):

@@ -76,6 +76,13 @@ def test_a_job_that_slurm_refuses_is_reported(slurm_sweep):
     assert [(row["status"], row["reason"]) for row in slurm_sweep.rows()] == [("failed", "job_failed")]
 
 
+def test_a_job_that_can_never_start_is_cancelled(slurm_sweep, cluster):
+    slurm_sweep.site("h100", **SITE | {"slurm": SITE["slurm"] | {"minutes": 481}})
+    slurm_sweep.recipe(workloads={"w": fixed([1])})
+    assert "can never start (PartitionTimeLimit)" in slurm_sweep.run(expect=1)
+    assert cluster.queue() == []
+
+
 @pytest.fixture
 def image(tmp_path):
     """A shell and a marker. Python comes in through the site's mounts."""
@@ -105,7 +112,7 @@ def test_a_server_inside_an_apptainer_image(slurm_sweep, cluster, image):
     assert (compiled / "triton").exists()
     assert str(image) in slurm_sweep.read("small/w/c1/point.json")["provenance"]["pins"]
     assert cluster.queue() == []
-    wait_for(lambda: not slurm_sweep.strays())
+    slurm_sweep.assert_no_strays()
 
 
 def test_doctor(slurm_sweep, cluster, tokenizer_folder):

@@ -8,8 +8,10 @@ import pytest
 
 from tokensweep.errors import Fault
 from tokensweep.run.layout import Run
-from tokensweep.slurm import queue
+from tokensweep.run.plan import Model, Server
+from tokensweep.slurm import queue, resources
 from tokensweep.slurm.watch import Watch
+from tokensweep.spec.site import Slurm
 
 
 @pytest.fixture
@@ -54,3 +56,17 @@ def test_cancel_names_what_survives(monkeypatch, tmp_path):
 )
 def test_durations(text, seconds):
     assert queue.seconds(text) == seconds
+
+
+def needs(engine="vllm", **slurm):
+    server = Server(
+        engine=engine, model=Model(id="m", tokenizer="m"), served_name="m", url="u", gpus_per_node=4
+    )
+    return resources.for_rule("serve", server, 60, Slurm(partition="p", **slurm).model_dump())
+
+
+def test_gpu_types_with_a_hyphen_clusters_without_gres_and_endpoints():
+    hyphenated = needs(gres="gpu:a100-80g")
+    assert (hyphenated["gres"], hyphenated["slurm_extra"]) == (None, "--exclusive --gpus-per-node=a100-80g:4")
+    assert needs(gres=None)["gres"] is None
+    assert (needs()["endpoints_in_use"], needs("endpoint")["endpoints_in_use"]) == (0, 1)

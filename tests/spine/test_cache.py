@@ -47,6 +47,18 @@ def test_a_full_disk_leaves_nothing_and_says_what_to_do(root):
     assert not list(root.rglob("file"))
 
 
+def test_an_interrupted_download_goes_on_from_what_it_had(root):
+    def interrupted(folder):
+        write(folder)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Cache(root).entry("k", "x", 1, interrupted, None, resume=True)
+    assert Cache(root).listing() == []
+    content = Cache(root).entry("k", "x", 1, lambda folder: (folder / "rest").touch(), None, resume=True)
+    assert sorted(path.name for path in content.iterdir()) == ["file", "rest"]
+
+
 def test_a_damaged_entry_is_built_again(root):
     file = Cache(root).entry("k", "x", 1, write, None) / "file"
     file.write_text("cut")

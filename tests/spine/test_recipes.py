@@ -81,6 +81,14 @@ def flag(made, name, point=0):
         (with_args(["a: \"{{ 'a' * 10000000000 }}\""]), ["two numbers"]),
         (with_args(["a: \"{{ ''.__class__ }}\""]), ["attributes"]),
         (with_args(["a: \"{{ min['__self__'] }}\""]), ["cannot evaluate"]),
+        (with_args(["api-key: [sk-abcdefgh]"]), ["api-key is a secret"]),
+        (with_args(["extra: {hf_token: hf_abcdefgh}"]), ["hf_token is a secret"]),
+        (
+            RECIPE.replace("engine: vllm", "engine: command\n  command: [x, --api-key, hf_abcdefgh]"),
+            ["is a secret"],
+        ),
+        (RECIPE.replace("gpus: 1", "image: ./absent.sqsh"), ["server.image", "does not exist"]),
+        ("extends: ~nobody-at-all/x.yaml\n", ["does not exist"]),
         ("# nothing\n", ["r.yaml", "empty"]),
         ("- a\n", ["r.yaml", "key: value"]),
         ("a:\n\tb: 1\n", ["r.yaml:2", "spaces"]),
@@ -117,10 +125,12 @@ def test_the_command_exits_2_on_a_missing_recipe_and_on_two_of_one_name(capsys):
         f"---\n# a comment\n\n{RECIPE}...\n",
         RECIPE.replace("isl: 100", "isl: 1e2").replace("4096", "4.096e3"),
         RECIPE.replace("max-model-len", "max_model_len"),
+        RECIPE.replace("gpus: 1", "gpus: 1\n  env:\n  #  A: 1") + "evals:\nvariants:\n",
+        with_args(["max-model-len: 4096", "enforce-eager: off"]),
         RECIPE.replace("isl: 100, osl: 10", "osl: 10, isl: '100'") + "power: off\nlabels: {note: x}\n",
         RECIPE.replace("[1, 2]", "{start: 1, end: 2}").replace("gpus: 1", "gpus: 1\n  boot_timeout: 5"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_spelling_order_and_limits_are_not_identity(text):
     assert fingerprints(plan(text, "some földer/my recipe.yaml")) == fingerprints(plan())
@@ -225,3 +235,11 @@ def test_schemas_and_reference_match_the_models():
     assert [str(path) for path, text in generated().items() if (ROOT / path).read_text() != text] == [], (
         "run `make reference`"
     )
+
+
+def test_a_site_expands_variables_or_says_which_is_not_set(monkeypatch):
+    Path("site.yaml").write_text("cache: $BIG_DISK/cache\n")
+    with pytest.raises(InputError, match="cache: .BIG_DISK/cache names a variable that is not set"):
+        plan(site="site.yaml")
+    monkeypatch.setenv("BIG_DISK", "/big")
+    assert plan(site="site.yaml").site["cache"] == "/big/cache"

@@ -145,7 +145,7 @@ def test_a_killed_sweep_keeps_its_points_and_resumes_with_one_more_boot(sweep, s
     kept = sweep.evidence()
     send(running.pid, number)
     assert running.wait(120) != 0
-    wait_for(lambda: not sweep.strays())
+    sweep.assert_no_strays()
     if number != signal.SIGKILL:
         assert statuses(sweep) == ["valid", "missing", "missing"]
         assert sweep.read("small/w/c2/point.json")["reasons"] == ["interrupted"]

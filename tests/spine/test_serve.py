@@ -113,6 +113,16 @@ def test_a_job_refuses_another_method_version_and_a_point_past_its_deadline(swee
     assert [standing.reason for standing in served(sweep, made)][:2] == ["method_changed", "deadline"]
 
 
+def test_the_files_that_a_model_links_to_are_mounted_too(job, sweep, tokenizer_folder):
+    (snapshot := sweep.folder / "snapshot").mkdir()
+    for file in tokenizer_folder.iterdir():
+        (snapshot / file.name).symlink_to(file)
+    order = job(model={"id": str(snapshot)}, server={"engine": "vllm"}).order()
+    assert {str(snapshot), str(tokenizer_folder.resolve())} <= set(
+        order.assets[order.points[0].server].values()
+    )
+
+
 def test_occupied_and_missing_gpus_are_found_before_the_boot(job):
     (server,) = job(server=simulated() | {"gpus": 2}).order().servers.values()
     gpus = [Gpu(device=str(i), used_mib=used, total_mib=80000) for i, used in enumerate((500, 60000, 70000))]

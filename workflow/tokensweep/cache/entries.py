@@ -69,8 +69,16 @@ class Cache:
             os.umask(previous)
 
     def entry(
-        self, kind: str, label: str, key: Any, build: Callable[[Path], None], user: Path | None
+        self,
+        kind: str,
+        label: str,
+        key: Any,
+        build: Callable[[Path], None],
+        user: Path | None,
+        *,
+        resume: bool = False,
     ) -> Path:
+        """With `resume`, `build` gets what an interrupted one left."""
         slug = re.sub(r"[^A-Za-z0-9.]+", "-", label).strip("-.")[:60]
         folder = self.root / kind / f"{slug}-{fingerprint(key)}"
         try:
@@ -78,7 +86,7 @@ class Cache:
                 folder.parent.mkdir(exist_ok=True)
                 with held(_lock_of(folder)):
                     if not _intact(folder):
-                        _build(folder, label, build)
+                        _build(folder, label, build, resume)
                     if user:
                         write_text(folder / "users" / fingerprint(str(user)), str(user))
         except OSError as error:
@@ -135,21 +143,22 @@ def _kept_runs(folder: Path) -> list[str]:
     return sorted(filter(kept, (file.read_text() for file in folder.glob("users/[!.]*"))))
 
 
-def _build(folder: Path, label: str, build: Callable[[Path], None]) -> None:
-    for abandoned in folder.parent.glob(f".{folder.name}.*.tmp"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    draft = aside(folder)
+def _build(folder: Path, label: str, build: Callable[[Path], None], resume: bool) -> None:
+    draft = folder.with_name(f".{folder.name}.draft.tmp")
+    if not resume:
+        shutil.rmtree(draft, ignore_errors=True)
     try:
-        (draft / "content").mkdir(parents=True)
+        for name in ("content", "users"):
+            (draft / name).mkdir(parents=True, exist_ok=True)
         build(draft / "content")
         sizes = _sizes(draft / "content")
         if not sizes:
             raise Fault("prepare_failed", f"Preparing {label} produced no files.")
         write_json(draft / "entry.json", Manifest(label=label, created_s=time.time(), sizes=sizes))
-        (draft / "users").mkdir()
         for claim in folder.glob("users/*"):
             claim.rename(draft / "users" / claim.name)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if not resume:
+            shutil.rmtree(draft, ignore_errors=True)

@@ -1,14 +1,13 @@
 """Python environments for the compute nodes, built on the login node whatever its architecture."""
 
 import platform
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokensweep.errors import Fault
-from tokensweep.redaction import redact
+from tokensweep.process.supervised import run_to_end
 
 _INSTALL_TIMEOUT_S = 3600
 
@@ -53,8 +52,5 @@ def build_environment(folder: Path, interpreter: Interpreter, install: Sequence[
         argv += ["--python-platform", f"{interpreter.architecture}-manylinux_2_31"]
     if interpreter.version == "{}.{}".format(*sys.version_info):
         argv.append("--compile-bytecode")
-    done = subprocess.run(
-        [*argv, *install], capture_output=True, text=True, timeout=_INSTALL_TIMEOUT_S, check=False
-    )
-    if done.returncode:
-        raise Fault("install_failed", f"Could not build a Python environment:\n{redact(done.stderr[-1500:])}")
+    if failure := run_to_end([*argv, *install], _INSTALL_TIMEOUT_S):
+        raise Fault("install_failed", f"Could not build a Python environment:\n{failure}")

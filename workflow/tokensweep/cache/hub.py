@@ -73,10 +73,14 @@ def download(repo: str, commit: str, repo_type: str, patterns: Sequence[str], fo
         wanted = [name for name in sizes if _matches(name, patterns) and not _matches(name, unwanted)]
         if not wanted:
             raise Fault("files_not_found", f"{repo} has no file that matches {', '.join(patterns)}.")
-        if sum(sizes[name] or 0 for name in wanted) > shutil.disk_usage(folder).free:
+        if (
+            sum(sizes[name] or 0 for name in wanted if not (folder / name).exists())
+            > shutil.disk_usage(folder).free
+        ):
             raise OSError(errno.ENOSPC, "No space left on device")
         snapshot_download(repo, revision=commit, repo_type=repo_type, allow_patterns=wanted, local_dir=folder)
     shutil.rmtree(folder / ".cache", ignore_errors=True)
     for name in wanted:
         if not (folder / name).is_file() or sizes[name] not in (None, (folder / name).stat().st_size):
+            (folder / name).unlink(missing_ok=True)
             raise Fault("download_incomplete", f"{repo}: {name} did not arrive whole. Run again.")

@@ -39,7 +39,9 @@ class Store:
         self._checked: dict[tuple[str, str], Path] = {}
         pins.mkdir(parents=True, exist_ok=True)
 
-    def entry(self, kind: str, label: str, key: Any, build: Callable[[Path], None]) -> Path:
+    def entry(
+        self, kind: str, label: str, key: Any, build: Callable[[Path], None], *, resume: bool = False
+    ) -> Path:
         """The folder for `key`. Only when it is absent or damaged does `build` fill an empty one.
 
         That one is renamed afterwards, so nothing in it may hold its own absolute path.
@@ -50,7 +52,9 @@ class Store:
             build(folder)
 
         if (known := (kind, repr(key))) not in self._checked:
-            self._checked[known] = self.cache.entry(kind, label, key, announced, self.pins.folder.absolute())
+            self._checked[known] = self.cache.entry(
+                kind, label, key, announced, self.pins.folder.absolute(), resume=resume
+            )
         return self._checked[known]
 
     def snapshot(
@@ -76,6 +80,7 @@ class Store:
             f"{source}@{commit[:8]}",
             [source, commit, list(patterns)],
             lambda folder: hub.download(source, commit, repo_type, patterns, folder),
+            resume=True,
         )
 
     def tokenizer(self, model: Model) -> Path:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tokensweep.containers.registry import DEBIAN_NAMES, Reference
-from tokensweep.containers.runtime import Container, Launch, run_tool
+from tokensweep.containers.runtime import NOT_INHERITED, Container, Launch, run_tool
 
 PROGRAM = "apptainer"
 SUFFIX = ".sif"
@@ -26,4 +26,4 @@ def launch(container: Container) -> Launch:
     # Only the prefixed form wins over the image's own ENV. Other variables are inherited, as MPI needs.
     inside = container.env | {name: os.environ[name] for name in container.present_secrets()}
     env: dict[str, str | None] = {f"APPTAINERENV_{name}": value for name, value in inside.items()}
-    return Launch([*argv, container.image, *container.argv], env | {"PYTHONPATH": None, "PYTHONHOME": None})
+    return Launch([*argv, container.image, *container.argv], env | dict.fromkeys(NOT_INHERITED))

@@ -1,19 +1,18 @@
 """From a recipe's `image` to a file that the site's runtime can run."""
 
-from pathlib import Path
-
 from tokensweep.cache.store import Store
 from tokensweep.containers.registry import Reference, resolve_digest
 from tokensweep.containers.runtime import runtime_named
 from tokensweep.errors import Fault
 from tokensweep.run.plan import IMAGE_SUFFIXES, is_image_file
+from tokensweep.spec.fields import locate
 
 
 def image_for(image: str, store: Store) -> str:
     name, architecture = store.site["container"], store.interpreter.architecture
     runtime = runtime_named(name)
     if is_image_file(image):
-        path = store.snapshot(str(Path(image).expanduser().absolute()), None)
+        path = store.snapshot(str(locate(image)), None)
         # Apptainer also runs a plain squashfs image.
         if (
             path.suffix in IMAGE_SUFFIXES
@@ -26,7 +25,9 @@ def image_for(image: str, store: Store) -> str:
             )
         return str(path)
     named = Reference.parse(image)
-    pinned = named._replace(version=store.pins.pin(image, lambda: resolve_digest(named, architecture)))
+    pinned = named._replace(
+        version=store.pins.pin(f"{image} for {architecture}", lambda: resolve_digest(named, architecture))
+    )
     file = f"image{runtime.SUFFIX}"
     key = [pinned, architecture, runtime.SUFFIX]
     return str(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tokensweep.containers.registry import Reference
-from tokensweep.containers.runtime import Container, Launch, run_tool
+from tokensweep.containers.runtime import NOT_INHERITED, Container, Launch, run_tool
 
 PROGRAM = "enroot"
 SUFFIX = ".sqsh"
@@ -21,4 +21,4 @@ def launch(container: Container) -> Launch:
     flags += ["--no-container-entrypoint", "--no-container-mount-home", "--container-writable"]
     if secrets := container.present_secrets():
         flags.append(f"--container-env={','.join(secrets)}")
-    return Launch(container.argv, {}, flags)
+    return Launch(container.argv, dict.fromkeys(NOT_INHERITED), flags)

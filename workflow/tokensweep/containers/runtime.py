@@ -1,7 +1,7 @@
 """The interface of a container runtime."""
 
 import os
-import subprocess
+import shutil
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, cast
 
 from tokensweep.containers.registry import Reference
 from tokensweep.errors import Fault
-from tokensweep.redaction import redact
+from tokensweep.process.supervised import run_to_end
 from tokensweep.run.capture import Gpu
 
 _IMPORT_TIMEOUT_S = 4 * 3600
@@ -32,6 +32,10 @@ class Container(NamedTuple):
 
     def present_secrets(self) -> list[str]:
         return [name for name in self.secrets if name in os.environ]
+
+
+# The host's, which name folders that a container does not have. nvcc dies on a missing TMPDIR.
+NOT_INHERITED = ("PYTHONPATH", "PYTHONHOME", "TMPDIR", "TMP", "TEMP", "TEMPDIR")
 
 
 class Launch(NamedTuple):
@@ -60,14 +64,13 @@ def runtime_named(name: str) -> Runtime:
     return cast(Runtime, import_module(f"tokensweep.containers.{name}"))
 
 
-def run_tool(argv: Sequence[str]) -> str:
-    try:
-        done = subprocess.run(argv, capture_output=True, text=True, timeout=_IMPORT_TIMEOUT_S, check=False)
-    except FileNotFoundError:
+def run_tool(argv: Sequence[str]) -> None:
+    if not shutil.which(argv[0]):
         raise Fault(
             "no_container_runtime", f"{argv[0]} is not installed here. Correct the site's `container`."
-        ) from None
-    if done.returncode:
-        reason = "disk_full" if "No space left" in done.stderr else "image_import_failed"
-        raise Fault(reason, f"{' '.join(argv[:2])} failed:\n{redact(done.stderr.strip()[-1000:])}")
-    return done.stdout
+        )
+    if failure := run_to_end(argv, _IMPORT_TIMEOUT_S):
+        message = f"{' '.join(argv[:2])} failed:\n{failure}"
+        if "No space left" in failure:
+            raise Fault("disk_full", f"{message}\nLayers are unpacked in TMPDIR. Point it at a larger disk.")
+        raise Fault("image_import_failed", message)

@@ -25,7 +25,7 @@ _JOB_PATIENCE_S = 900
 def _booking(slurm: dict[str, Any], gpus: int) -> list[str]:
     named = [f"--{key}={slurm[key]}" for key in ("partition", "account", "qos", "constraint") if slurm[key]]
     excluded = [f"--exclude={','.join(slurm['exclude'])}"] * bool(slurm["exclude"])
-    return [*named, *excluded, "--nodes=1", f"--gres={slurm['gres']}:{gpus}"]
+    return [*named, *excluded, "--nodes=1", *[f"--gres={slurm['gres']}:{gpus}"] * bool(slurm["gres"])]
 
 
 def _check_partition(site: dict[str, Any]) -> Iterator[Finding]:
@@ -50,6 +50,8 @@ def _check_partition(site: dict[str, Any]) -> Iterator[Finding]:
             "time limit",
             f"the partition allows {ours[0][2]}. Set `slurm.max_minutes: {limit_s // 60:.0f}`",
         )
+    if not slurm["gres"]:
+        return
     offered = {gres for line in ours for gres in re.sub(r"\(.*?\)", "", line[3]).split(",") if gres}
     counts = [
         int(gres.rpartition(":")[2])

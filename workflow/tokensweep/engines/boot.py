@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     speculation: str | None = None
     draft_tokens: int | None = None
     draft_model: str | None = None
+    draft_revision: str | None = None
 
 
 class Group(NamedTuple):

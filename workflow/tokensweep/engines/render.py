@@ -171,7 +171,7 @@ def _description(boot: Boot, groups: list[Group], forced: float | None) -> dict[
 
     engine, image, frontend, speculation ("none" or the method), draft_tokens, forced_acceptance, nodes
     ROLE.{workers,gpus,tp,pp,ep,dp,dp_attention,dcp,pcp}   (gpus: of one worker)
-    ROLE.{image,command,draft_model}, ROLE.args.FLAG, ROLE.env.NAME
+    ROLE.{image,command,draft_model,draft_revision}, ROLE.args.FLAG, ROLE.env.NAME
     frontend.{replicas,...}, frontend.args.FLAG, frontend.env.NAME, placement.KEY
     services.NAME, files.NAME, setup, prefix, url
     """
@@ -190,6 +190,7 @@ def _description(boot: Boot, groups: list[Group], forced: float | None) -> dict[
         description |= _flat(role, {"workers": group.workers, "gpus": group.gpus} | group.traits.parallelism)
         description |= _flat(f"{role}.args", group.flags) | _flat(f"{role}.env", group.env)
         known[f"{role}.draft_model"] = group.traits.draft_model
+        known[f"{role}.draft_revision"] = group.traits.draft_revision
         known[f"{role}.command"] = " ".join(group.words)
         known[f"{role}.image"] = group.image != decoding.image and boot.image(group.image)
     for prefix, part in (("frontend", boot.frontend), ("placement", spec.placement)):

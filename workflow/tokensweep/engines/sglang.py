@@ -46,6 +46,7 @@ def traits(flags: Flags) -> Traits:
         speculation=str(method).lower() if method else None,
         draft_tokens=drafts if method else None,
         draft_model=flags.get("speculative-draft-model-path") or flags.get("speculative-draft-model"),
+        draft_revision=flags.get("speculative-draft-model-revision"),
     )
 
 

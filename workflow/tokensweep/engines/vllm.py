@@ -44,6 +44,7 @@ def traits(flags: Flags) -> Traits:
         speculation=method,
         draft_tokens=drafts,
         draft_model=flags.get("spec-model") or speculation.get("model"),
+        draft_revision=speculation.get("revision"),
     )
 
 

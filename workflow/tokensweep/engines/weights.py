@@ -24,10 +24,16 @@ def model_path(server: Server, store: Store) -> Path | None:
 
 
 def draft_paths(server: Server, store: Store) -> dict[str, Path]:
-    """The snapshot of each draft model that the flags name by hub id. A job cannot download them."""
-    named = {str(value) for key, value in server.description.items() if key.endswith(".draft_model")}
-    ids = sorted(filter(_HUB_ID.fullmatch, named - {server.served_name}))
-    return {name: store.snapshot(name, None) for name in ids}
+    """The snapshot of each draft model that the flags name. A job cannot download, nor see unmounted folders."""
+    described = server.description
+    revisions = {
+        str(name): described.get(key.replace("_model", "_revision"))
+        for key, name in described.items()
+        if key.endswith(".draft_model") and name != server.served_name
+    }
+    # A path that is not here may be one inside the image.
+    here = [name for name in revisions if _HUB_ID.fullmatch(name) or (name[0] == "/" and Path(name).exists())]
+    return {name: store.snapshot(name, revisions[name] and str(revisions[name])) for name in here}
 
 
 def with_drafts(text: str, paths: Mapping[str, str]) -> str:

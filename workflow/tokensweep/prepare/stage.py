@@ -69,6 +69,12 @@ def _server_assets(server: Server, store: Store) -> dict[str, str]:
     if weights := model_path(server, store):
         assets["model_path"] = str(weights)
     assets |= {f"draft:{name}": str(path) for name, path in draft_paths(server, store).items()}
+    # The hub's own cache keeps a snapshot as links into a sibling folder, which a container must see too.
+    models = [Path(path) for name, path in assets.items() if not name.startswith("image:")]
+    links = (file for model in models for file in model.rglob("*") if file.is_symlink())
+    assets |= {
+        f"linked:{folder}": folder for folder in sorted({str(link.resolve().parent) for link in links})
+    }
     if server.total_gpus:
         key = fingerprint([server.engine, sorted(assets.values()), os.getuid()])
         assets["compile_cache"] = str(store.cache.writable("compiled", key))

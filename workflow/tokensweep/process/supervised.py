@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -86,3 +87,12 @@ class Supervised:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def run_to_end(argv: Sequence[str], timeout_s: float) -> str | None:
+    """Returns the end of its output if it failed."""
+    with tempfile.TemporaryDirectory() as folder, Supervised(argv, Path(folder, "log")) as tree:
+        if (code := tree.wait(timeout_s)) == 0:
+            return None
+        ending = f"exit code {code}" if code else f"not finished after {timeout_s:.0f} s"
+        return f"{tree.log.read_text(errors='replace').strip()[-1500:]} ({ending})"

@@ -124,7 +124,7 @@ class Space:
     def candidates(self, tune: Tune) -> list[Candidate]:
         declared = [
             Candidate(name, plain(patch or {}))
-            for name, patch in self._document.keys.get("variants", {}).items()
+            for name, patch in (self._document.keys.get("variants") or {}).items()
         ]
         for name, patch, _ in declared:
             changed = [key for key in patch if key not in _MAY_CHANGE] + ["model.tokenizer"] * (

@@ -46,7 +46,7 @@ def _add_recipe(plan: Plan, document: recipes.Document, site: Site, identifier: 
     if base.recipe.tune:
         plan_search(plan, base, site, identifier)
         return
-    patches = document.keys.get("variants", {})
+    patches = document.keys.get("variants") or {}
     _check_size(plan, document, len(base.cases()) * base.recipe.repeats * (1 + len(patches)))
     for variant in (
         base,

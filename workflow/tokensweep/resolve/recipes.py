@@ -23,7 +23,7 @@ class Document(NamedTuple):
 
 
 def _expand(pattern: str) -> list[Path]:
-    path = Path(pattern).expanduser()
+    path = locate(pattern) if pattern.startswith("~") else Path(pattern)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = []
     for match in matches:

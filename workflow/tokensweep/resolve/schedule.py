@@ -27,8 +27,8 @@ class Booking(NamedTuple):
         return self.server.total_gpus * self.seconds / 3600
 
 
-def _limit_s(site: dict[str, Any]) -> float:
-    return 60.0 * float((site["slurm"] or {}).get("max_minutes") or "inf")
+def _limit_s(site: dict[str, Any], key: str = "max_minutes") -> float:
+    return 60.0 * float((site["slurm"] or {}).get(key) or "inf")
 
 
 def _split(server: Server, points: list[Point], site: dict[str, Any]) -> Iterator[tuple[list[Point], float]]:
@@ -37,10 +37,10 @@ def _split(server: Server, points: list[Point], site: dict[str, Any]) -> Iterato
     batch: list[Point] = []
     seconds = fixed_s
     for point in points:
-        if point.shortest_s >= limit_s:
+        if point.shortest_s >= (allowed_s := min(limit_s, _limit_s(site, "minutes"))):
             raise InputError(
                 f"{point.folder}: takes at least {point.shortest_s / 60:.0f} minutes, and the site's "
-                f"`slurm.max_minutes` is {limit_s / 60:.0f}. Shorten it, or use another partition."
+                f"`slurm.max_minutes` or `slurm.minutes` is {allowed_s / 60:.0f}. Shorten it, or raise that."
             )
         if batch and seconds + point.estimate_s > limit_s:
             yield batch, seconds

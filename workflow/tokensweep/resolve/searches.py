@@ -48,7 +48,7 @@ def plan_search(plan: Plan, variant: Variant, site: Site, identifier: Identifier
     recipe, document = variant.recipe, variant.document
     # With the user's own file first, so that an error names its line.
     space = Space(document, site, identifier)
-    subject = Candidate(variant.name, portable(document.keys.get("variants", {}).get(variant.name) or {}))
+    subject = Candidate(variant.name, portable((document.keys.get("variants") or {}).get(variant.name) or {}))
     spec = recipe.tune or recipe.search
     assert spec
     if isinstance(spec, Tune):

@@ -25,7 +25,6 @@ _PROBE_TIMEOUT_S = 5
 _COMPLETION_TIMEOUT_S = 120
 _ENDPOINT_PATIENCE_S = 10
 _RECOVERY_S = 3
-_VERSION_TIMEOUT_S = 120
 
 
 def _listening(url: str) -> bool:
@@ -46,7 +45,6 @@ class Boot:
             headers=server.headers,
             metrics_urls=[fleet.bind(url) for url in server.metrics_urls],
         )
-        self.version: str | None = None
         self._progress = Progress(
             server.stall_timeout_s, lambda: fleet.nodes.ask_all(on_node.activity, fleet.mark)
         )
@@ -56,22 +54,9 @@ class Boot:
         self._detail = ""
 
     def run(self) -> Facts:
-        workers = [
-            process for process in self.server.processes if process.role not in ("frontend", "service")
-        ]
-        with contextlib.ExitStack() as stack:
-            asked = None
-            if workers and self.server.version_argv:
-                asked = stack.enter_context(
-                    self.fleet.launch(workers[0], self.server.version_argv, "version")
-                )
-            self._start_stages()
-            self._until("its port to open", self._port_is_ours)
-            self._until("a completion", self._completes)
-            if asked and asked.wait(_VERSION_TIMEOUT_S) == 0:
-                self.version = (
-                    asked.log.read_text(errors="replace").strip().rpartition("\n")[2].strip() or None
-                )
+        self._start_stages()
+        self._until("its port to open", self._port_is_ours)
+        self._until("a completion", self._completes)
         return self._facts
 
     def _start_stages(self) -> None:

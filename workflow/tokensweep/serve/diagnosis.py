@@ -97,7 +97,7 @@ SIGNATURES = (
     ),
     Signature(
         "program_not_found",
-        r"^ERROR: cannot start |execve\(\): .*No such file",
+        r"^ERROR: cannot start |exec: .*not found|execve\(\): .*No such file",
         "Install the engine, or give the recipe an `image`.",
     ),
     Signature(

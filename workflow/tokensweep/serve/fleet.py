@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -25,6 +27,7 @@ _COMPILE_CACHES = {
     "SGLANG_DG_CACHE_DIR": "deep-gemm",
     "HF_MODULES_CACHE": "modules",
 }
+_VERSION = "tokensweep: engine version "
 _ALWAYS = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -61,30 +64,42 @@ class Fleet:
         drafts = {k.removeprefix("draft:"): v for k, v in self.assets.items() if k.startswith("draft:")}
         return with_drafts(bind(text, self.values), drafts)
 
-    def launch(self, process: Process, argv: list[str], name: str) -> Supervised:
-        env = dict(_ALWAYS)
-        if compiled := self.assets.get("compile_cache"):
-            env |= {variable: f"{compiled}/{folder}" for variable, folder in _COMPILE_CACHES.items()}
-        env |= {variable: self.bind(value) for variable, value in process.env.items()}
-        whole = argv is process.argv
-        return self.nodes.start(
-            [self.bind(word) for word in argv],
-            self.folder / f"{name}.log",
-            node=process.node,
-            env=env | {on_node.MARK: self.mark},
-            gpus=process.gpus,
-            image=process.image and self.assets[f"image:{process.image}"],
-            span=process.span if whole else 1,
-            tasks=process.tasks if whole else 1,
-            secrets=[self.server.api_key_env, *self.server.secrets],
-            exit_file=self.folder / f"{name}.exited",
-        )
+    def _command(self, process: Process) -> list[str]:
+        argv = [self.bind(word) for word in process.argv]
+        workers = [other for other in self.server.processes if other.role not in ("frontend", "service")]
+        if not self.server.version_argv or [process] != workers[:1]:
+            return argv
+        # In the worker's own step: Enroot would unpack the whole image again for a second one.
+        ask = shlex.join(map(self.bind, self.server.version_argv))
+        return ["sh", "-c", f'echo "{_VERSION}$({ask} 2>/dev/null | tail -n 1)"; exec "$@"', "sh", *argv]
 
     def start(self, process: Process) -> Supervised:
         for name, text in process.files.items():
             write_text(self.folder / name, self.bind(text))
-        self.running.append((process, self.launch(process, process.argv, process.name)))
-        return self.running[-1][1]
+        env = dict(_ALWAYS)
+        if compiled := self.assets.get("compile_cache"):
+            env |= {variable: f"{compiled}/{folder}" for variable, folder in _COMPILE_CACHES.items()}
+        env |= {variable: self.bind(value) for variable, value in process.env.items()}
+        child = self.nodes.start(
+            self._command(process),
+            self.folder / f"{process.name}.log",
+            node=process.node,
+            env=env | {on_node.MARK: self.mark},
+            gpus=process.gpus,
+            image=process.image and self.assets[f"image:{process.image}"],
+            span=process.span,
+            tasks=process.tasks,
+            secrets=[self.server.api_key_env, *self.server.secrets],
+            exit_file=self.folder / f"{process.name}.exited",
+        )
+        self.running.append((process, child))
+        return child
+
+    def version(self) -> str | None:
+        logs = (log.read_text(errors="replace") for log in self.logs())
+        return next(
+            (match[1].strip() for text in logs if (match := re.search(f"{_VERSION}(.+)", text))), None
+        )
 
     def logs(self) -> list[Path]:
         return [child.log for _, child in self.running]

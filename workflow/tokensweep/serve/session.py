@@ -190,11 +190,11 @@ class Session:
         facts = boot.run()
         up.server = replace(server, context_tokens=server.context_tokens or facts.context_tokens)
         provenance.simulated = facts.simulated or any(map(_is_mock, server.processes))
-        if boot.version:
-            provenance.versions[server.engine] = boot.version
+        if version := fleet.version():
+            provenance.versions[server.engine] = version
             if not any(process.image for process in server.processes):
-                Pins(self.job.run.pins).hold(f"{server.engine} on the host", boot.version)
-                provenance.pins[f"{server.engine} on the host"] = boot.version
+                Pins(self.job.run.pins).hold(f"{server.engine} on the host", version)
+                provenance.pins[f"{server.engine} on the host"] = version
         return up
 
     def _capture(self, point: Point, up: _Up, earlier: list[Path]) -> bool:

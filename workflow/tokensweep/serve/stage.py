@@ -39,8 +39,8 @@ def serve(job: Job, owner: int, conduct: Callable[[Session, Search], None]) -> N
             log.flush()
             sys.stderr.write(line)
 
-    # On one machine, an earlier job of the run may still be tearing down.
-    with held(job.folder / ".lock" if order.site["slurm"] else job.run.state / "machine.lock"):
+    # On one machine, another run may be measuring, or an earlier job tearing down.
+    with held(job.folder / ".lock" if order.site["slurm"] else job.run.folder.parent / ".machine.lock"):
         session = Session(job, order, Stopping(owner), say)
         try:
             session.open()

@@ -33,6 +33,10 @@ def _for_serve(server: Server, seconds: float, slurm: dict[str, Any], avoid: Seq
     extra = ["--exclusive"] if slurm["exclusive"] else []
     if excluded := [*slurm["exclude"], *avoid]:
         extra.append(f"--exclude={','.join(excluded)}")
+    gres = f"{slurm['gres']}:{gpus}" if gpus and slurm["gres"] else None
+    if gres and "-" in gres:  # The plugin refuses a type such as `a100-80g` in `gres`.
+        extra.append(f"--gpus-per-node={gres.removeprefix('gpu:')}")
+        gres = None
     per_gpu_gb = slurm["memory_gb_per_gpu"]
     return _shared(slurm) | {
         "slurm_partition": slurm["partition"],
@@ -40,8 +44,10 @@ def _for_serve(server: Server, seconds: float, slurm: dict[str, Any], avoid: Seq
         "nodes": server.nodes,
         # Counted against the site's `max_nodes`. Snakemake's own `nodes` would shrink a job to fit.
         "nodes_in_use": server.nodes,
-        "tasks": None if gpus else server.nodes,
-        "gres": f"{slurm['gres']}:{gpus}" if gpus else None,
+        # Two jobs that loaded one endpoint at once would each measure half of it.
+        "endpoints_in_use": int(server.engine == "endpoint"),
+        "tasks": None if gres else server.nodes,
+        "gres": gres,
         "cpus_per_task": slurm["cpus_per_gpu"] * max(gpus, 1),
         "mem_mb": per_gpu_gb * 1024 * max(gpus, 1) if per_gpu_gb else 0,
         "runtime": slurm["minutes"] or math.ceil(seconds / 60),

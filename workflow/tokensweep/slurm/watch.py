@@ -4,6 +4,8 @@ It forgets its jobs after five failed queries, and waits for ever on a job that 
 requeued or that has aged out of `squeue`. Submission stays with the plugin.
 """
 
+import contextlib
+import re
 import shlex
 import sys
 from collections.abc import AsyncIterator
@@ -17,6 +19,7 @@ from tokensweep.slurm import queue
 
 # Ends that say nothing about the job itself.
 _TRIED_AGAIN = frozenset({"PREEMPTED", "NODE_FAIL", "BOOT_FAIL"})
+_NEVER_STARTS = re.compile("PartitionTimeLimit|MaxWallDurationPerJob|BadConstraints")
 
 
 class Watch:
@@ -55,7 +58,12 @@ class Watch:
         for submitted in active:
             job = Job(self.run, submitted.job.wildcards.job)
             entry = known and known.get(submitted.external_jobid)
-            if known is None or (entry and entry.state not in queue.ENDED):
+            if entry and entry.state == "PENDING" and _NEVER_STARTS.search(entry.reason):
+                remedy = "Correct the site's `slurm.max_minutes`; `tokensweep doctor` checks the rest"
+                self._fail(submitted, job, f"can never start ({entry.reason}). {remedy}.")
+                with contextlib.suppress(Fault):  # The sweep's end tries again.
+                    queue.ask("scancel", entry.id)
+            elif known is None or (entry and entry.state not in queue.ENDED):
                 yield submitted
             else:
                 self._ended(submitted, job, entry or None)
@@ -67,9 +75,11 @@ class Watch:
         elif entry and state in _TRIED_AGAIN and job.name not in self.avoid:
             self._try_again(submitted, job, entry)
         else:
-            log = submitted.aux["slurm_logfile"]
-            self.ends[job.name] = f"Slurm job {submitted.external_jobid} ended as {state}. Log: {log}"
-            self._executor.report_job_error(submitted, msg=self.ends[job.name])
+            self._fail(submitted, job, f"ended as {state}. Log: {submitted.aux['slurm_logfile']}")
+
+    def _fail(self, submitted: Any, job: Job, how: str) -> None:
+        self.ends[job.name] = f"Slurm job {submitted.external_jobid} {how}"
+        self._executor.report_job_error(submitted, msg=self.ends[job.name])
 
     def _try_again(self, submitted: Any, job: Job, entry: queue.Entry) -> None:
         note = f"Slurm job {entry.id} ended as {entry.state} on {entry.nodes}"

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tokensweep.spec.fields import Count, Environment, Name, Positive, Strict, Text, Whole
+from tokensweep.spec.fields import Count, Environment, Image, Name, Positive, Strict, Text, Whole
 from tokensweep.spec.measurement import Concurrencies, Load, Measurement
 
 Backend = Literal["torch", "deepep", "mori"]
@@ -84,7 +84,7 @@ class Filters(Strict):
 class Ranks(Strict):
     """How ranks are started."""
 
-    image: Text | None = Field(None, description="An image with torch and the backend, or a site's alias.")
+    image: Image | None = Field(None, description="An image with torch and the backend, or a site's alias.")
     python: Text | None = Field(
         None, description="A Python with torch. Default: the image's `python3`, or else a pinned environment."
     )

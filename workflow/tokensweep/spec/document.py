@@ -32,6 +32,7 @@ class Written(str):
     """Text with the folder of its file, against which a relative path is read."""
 
     folder: Path
+    quoted: bool
 
 
 class Decimal(float):
@@ -123,7 +124,7 @@ class _Builder:
                 number.text = text
                 return number
         written = Written(text)
-        written.folder = self.folder
+        written.folder, written.quoted = self.folder, not event.implicit[0]
         return written
 
     def mapping(self, depth: int) -> Section:

@@ -1,8 +1,10 @@
 """The strict base model, and the field types that every spec shares."""
 
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -12,11 +14,15 @@ from pydantic import (
     Field,
     ValidationInfo,
     WithJsonSchema,
+    model_validator,
 )
 
 from tokensweep.redaction import is_secret
+from tokensweep.run.plan import is_image_file
 from tokensweep.spec.document import Decimal
 from tokensweep.spec.expressions import render
+
+T = TypeVar("T")
 
 _NAME = re.compile(r"\w[\w.+=-]{0,119}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -32,6 +38,19 @@ class Strict(BaseModel):
         allow_inf_nan=False,
         protected_namespaces=(),
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _emptied_sections_are_absent(cls, keys: Any) -> Any:
+        """`args:` with every line under it commented out is null."""
+        if not isinstance(keys, dict) or None not in keys.values():
+            return keys
+        sections = {
+            name
+            for name, field in cls.model_fields.items()
+            if field.default_factory or field.default in ({}, [])
+        }
+        return {key: value for key, value in keys.items() if value is not None or key not in sections}
 
 
 def _as_text(value: Any) -> Any:
@@ -61,7 +80,7 @@ def check_name(name: str) -> str:
 
 def locate(value: str) -> Path:
     """Beside the file that names it, or else in the working folder."""
-    path = Path(value).expanduser()
+    path = Path(os.path.expanduser(value))  # noqa: PTH111 (pathlib raises for `~models/x`)
     beside = getattr(value, "folder", Path()) / path
     return (path if path.exists() and not beside.exists() else beside).absolute()
 
@@ -86,14 +105,49 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
-def refuse_secrets(mapping: dict[str, Any]) -> dict[str, Any]:
-    for name, value in mapping.items():
-        if is_secret(name) and isinstance(value, str) and not value.isdigit() and len(value) > 5:
-            raise ValueError(
-                f"{name} is a secret, and would be stored with the results. Export it in the environment "
-                "instead; a container gets the variables named in `server.secrets`"
+def _secret_keys(value: Any, name: str = "") -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secret_keys(item, key)
+    elif isinstance(value, list):
+        for before, item in zip(["", *value], value, strict=False):
+            flag, _, inline = str(item).partition("=")
+            yield from (
+                _secret_keys(inline, flag)
+                if flag.startswith("--")
+                else _secret_keys(item, before if str(before).startswith("--") else name)
             )
-    return mapping
+    # Not a number, an expression or a special token such as `<|end|>`.
+    elif is_secret(name) and isinstance(value, str) and re.fullmatch(r"(?!\d+$)[\w .=+/~-]{6,}", value):
+        yield name
+
+
+def refuse_secrets(value: T) -> T:
+    for name in _secret_keys(value):
+        raise ValueError(
+            f"{name} is a secret, and would be stored with the results. Export it in the environment "
+            "instead; a container gets the variables named in `server.secrets`"
+        )
+    return value
+
+
+def _image(value: Any) -> Any:
+    """An image file is known by its absolute path. A bare name that is no file here may be a site's alias."""
+    if isinstance(value, str) and is_image_file(value) and (locate(value).exists() or value[0] in ".~"):
+        return _existing_path(value)
+    return value
+
+
+def _expanded(text: str) -> str:
+    if "$" in (expanded := os.path.expandvars(text)):
+        raise ValueError(f"{text} names a variable that is not set. Export it, or write the path out")
+    return expanded
+
+
+def _without_nulls(value: Any) -> Any:
+    return (
+        {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+    )
 
 
 def _variable_names(env: dict[str, str]) -> dict[str, str]:
@@ -115,4 +169,6 @@ Positive = Annotated[float, Field(gt=0), BeforeValidator(_number), _or_expressio
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 LocalPath = Annotated[str, BeforeValidator(_existing_path)]
 Settings = Annotated[dict[str, Any], BeforeValidator(plain), AfterValidator(refuse_secrets)]
-Environment = Annotated[dict[str, Text], AfterValidator(_variable_names)]
+Image = Annotated[Text, BeforeValidator(_image)]
+SitePath = Annotated[Text, AfterValidator(_expanded)]
+Environment = Annotated[dict[str, Text], BeforeValidator(_without_nulls), AfterValidator(_variable_names)]

@@ -4,11 +4,20 @@ import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    WithJsonSchema,
+    model_validator,
+)
 
+from tokensweep.spec.document import Written
 from tokensweep.spec.fields import (
     Count,
     Environment,
+    Image,
     Positive,
     Settings,
     Strict,
@@ -59,10 +68,20 @@ def _as_frontend(value: Any) -> Any:
     return {"kind": value} if isinstance(value, str) else value
 
 
-Argv = Annotated[list[Text], BeforeValidator(_words)]
+Argv = Annotated[list[Text], BeforeValidator(_words), AfterValidator(refuse_secrets)]
 Gpus = Annotated[Whole, Field(le=MAX_GPUS)]
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,59}$")]
 Variable = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+_YAML_1_1 = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def _with_booleans(value: Any, in_args: bool = False) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_booleans(item, in_args or key == "args") for key, item in value.items()}
+    bare = in_args and isinstance(value, Written) and not value.quoted
+    return _YAML_1_1.get(value.lower(), value) if bare else value
 
 
 class RoleSpec(Strict):
@@ -70,7 +89,7 @@ class RoleSpec(Strict):
     gpus: Gpus | None = Field(None, description="For each worker. Default: what its parallelism flags need.")
     args: Settings = Field({}, description="Flags laid over the server's `args`, flag by flag.")
     env: Environment = Field({}, description="Variables laid over the server's `env`.")
-    image: Text | None = Field(None, description="In place of the server's `image`.")
+    image: Image | None = Field(None, description="In place of the server's `image`.")
     command: Argv | None = Field(None, description="In place of the server's `command`.")
     extra_args: Argv | None = Field(None, description="In place of the server's `extra_args`.")
 
@@ -85,7 +104,7 @@ class Frontend(Strict):
     kind: FrontendKind = Field(description="What clients talk to.")
     args: Settings = Field({}, description="The frontend's own flags.")
     env: Environment = Field({}, description="Its environment. It does not get the server's `env`.")
-    image: Text | None = Field(None, description="Default: the server's.")
+    image: Image | None = Field(None, description="Default: the server's.")
     replicas: Annotated[Count, Field(le=MAX_WORKERS)] | None = Field(
         None, description="Runs this many, on the workers' nodes after the first, behind nginx."
     )
@@ -123,7 +142,7 @@ class Placement(Strict):
 class Service(Strict):
     command: Argv = Field(min_length=1, description="The program and its arguments.")
     env: Environment = Field({}, description="Its environment.")
-    image: Text | None = Field(None, description="Without one, it runs on the host.")
+    image: Image | None = Field(None, description="Without one, it runs on the host.")
     ports: list[Word] = Field(
         [], description="Names of free ports. For a service `store`, `rpc` is `{{ store_rpc }}` everywhere."
     )
@@ -148,7 +167,7 @@ class Acceptance(Strict):
 
 class ServerSpec(Strict):
     engine: EngineName = Field(description="What serves the model.")
-    image: Text | None = Field(
+    image: Image | None = Field(
         None, description="An image, or an alias in the site's `images`. Without one, it runs on the host."
     )
     gpus: Gpus | None = Field(None, description="In all. Default: what the parallelism flags need.")
@@ -199,3 +218,13 @@ class ServerSpec(Strict):
     secrets: list[Variable] = Field([], description="Variables that a container takes from the environment.")
     boot_timeout: Positive = Field(3600, description="Seconds that a boot may take.")
     stall_timeout: Positive = Field(900, description="Seconds that a boot may go without progress.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switches_as_the_engine_reads_them(cls, keys: Any) -> Any:
+        """In these engines' own YAML files, a bare `off` is false. For llama.cpp it is a word."""
+        return (
+            _with_booleans(keys)
+            if isinstance(keys, dict) and keys.get("engine") in ("vllm", "sglang", "trtllm")
+            else keys
+        )

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tokensweep.spec.collectives import Fabric
-from tokensweep.spec.fields import Count, Environment, Positive, Strict, Text
+from tokensweep.spec.fields import Count, Environment, Positive, SitePath, Strict, Text
 from tokensweep.spec.power import PowerSource
 
 
@@ -15,7 +15,10 @@ class Slurm(Strict):
     qos: Text | None = Field(None, description="Quality of service.")
     constraint: Text | None = Field(None, description="Node features, as for `sbatch --constraint`.")
     exclude: list[Text] = Field([], description="Nodes never to use.")
-    gres: Text = Field("gpu", description="The GPU resource without its count, such as `gpu:h100`.")
+    gres: Text | None = Field(
+        "gpu",
+        description="The GPU resource without its count, such as `gpu:h100`. Null where Slurm has none.",
+    )
     exclusive: bool = Field(True, description="Book whole nodes, so that no neighbour disturbs a point.")
     cpus_per_gpu: Count = Field(8, description="Cores to book per GPU.")
     memory_gb_per_gpu: Count | None = Field(
@@ -42,19 +45,22 @@ class Site(Strict):
         None, description="Of the compute nodes. Default: that of the login node."
     )
     python: Python | None = Field(None, description="Needed when the login node has another architecture.")
-    cache: Text | None = Field(
-        None, description="The shared snapshot cache. Default: `$TOKENSWEEP_CACHE`, or `~/.cache/tokensweep`."
+    cache: SitePath | None = Field(
+        None,
+        description="The shared snapshot cache. Default: `~/.cache/tokensweep`. `$TOKENSWEEP_CACHE` overrides it.",
     )
     container: Literal["pyxis", "apptainer", "docker", "podman"] = Field(
         "docker", description="What runs a recipe's `image`."
     )
-    mounts: list[Text] = Field([], description="More folders for containers: `/path` or `/host:/inside`.")
+    mounts: list[SitePath] = Field([], description="More folders for containers: `/path` or `/host:/inside`.")
     env: Environment = Field({}, description="Environment for every server, such as NCCL's settings.")
     interface: Text | None = Field(
         None, description="The network interface between nodes. Default: the address that Slurm has."
     )
-    models: dict[str, Text | None] = Field({}, description="Folders or hub ids for recipes' model aliases.")
-    images: dict[str, Text | None] = Field({}, description="Images for recipes' image aliases.")
+    models: dict[str, SitePath | None] = Field(
+        {}, description="Folders or hub ids for recipes' model aliases."
+    )
+    images: dict[str, SitePath | None] = Field({}, description="Images for recipes' image aliases.")
     power: PowerSource = Field(default_factory=PowerSource, description="Where power readings come from.")
     fabric: Fabric = Field(default_factory=Fabric, description="The links between GPUs, for collectives.")
     gpu_hour_usd: Positive | None = Field(None, description="For the cost per million tokens.")

@@ -4,6 +4,8 @@ import os
 import re
 import shlex
 import sys
+import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,21 @@ from tokensweep.run.layout import RESULTS, Run
 from tokensweep.run.trail import trail_of
 from tokensweep.slurm import resources
 from tokensweep.source import WORKFLOW, code_digest
+from tokensweep.spec.fields import locate
 from tokensweep.spec.settings import Settings
 
 JOB = f"{RESULTS}/{{run}}/@jobs/{{job}}"
+
+
+def end_with_parent() -> None:
+    """A job's own Snakemake can hang on SIGTERM. Once orphaned, it is lost to a Slurm without cgroups."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
 def script(name: str) -> str:
@@ -65,7 +79,7 @@ class Graph(Jobs):
         last = (self.run.result_file(p) if p.is_eval else self.run.power_file(p) for p in self.plan.points)
         self.results = list(map(str, last))
         self.results += [str(self.run.search_file(search)) for search in self.plan.searches]
-        self.baseline = located(Path(settings.baseline).expanduser()) if settings.baseline else None
+        self.baseline = located(locate(settings.baseline)) if settings.baseline else None
 
     def _needs(self, rule: str, name: str) -> dict[str, Any]:
         booking = self.bookings[name]

@@ -52,6 +52,7 @@ class Sweep(Graph):
                     raise InputError("baseline: is this run itself. Name a new run, with `run=NAME`.")
                 check_baseline(self.baseline)
         self._watch = Watch(self.run, self.avoid)
+        workflow.register_resource("endpoints_in_use", 1)
         if self.slurm and self.slurm["max_nodes"]:
             workflow.register_resource("nodes_in_use", self.slurm["max_nodes"])
         if not self.bookings:
@@ -68,7 +69,7 @@ class Sweep(Graph):
             if s.completed
         ]
         if ends := [record.provenance.ended_s for record in done if record]:
-            if self.agenda.current.exists() and self.run.receipt.exists():
+            if self._is_reported():
                 # Standard output may be a graph for `dot`.
                 with contextlib.redirect_stdout(sys.stderr):
                     self._show()
@@ -136,8 +137,13 @@ class Sweep(Graph):
                     child.terminate()
         raise KeyboardInterrupt
 
+    def _is_reported(self) -> bool:
+        """Not so after `--until prepare`, say, when the summary may be an earlier plan's."""
+        plan, receipt = self.agenda.current, self.run.receipt
+        return plan.exists() and receipt.exists() and receipt.stat().st_mtime >= plan.stat().st_mtime
+
     def succeed(self) -> None:
-        if self.run.receipt.exists():
+        if self._is_reported():
             self._show()
 
     def fail(self) -> None:
