@@ -48,7 +48,8 @@ def test_a_regression_is_named_with_what_changed_in_the_server(tmp_path):
         "version.vllm",
     ]
     (problem,) = problems(new.run, strict=False)
-    assert "regression: qwen/8k1k/c8" in problem
+    assert "regression: qwen/8k1k/c8: Output tok/s" in problem
+    assert "tok/s/GPU" not in problem
 
 
 def test_an_improvement_passes_the_strict_gate(sides):
@@ -157,6 +158,14 @@ def test_thin_tails_and_tiny_rises_in_ttft_are_not_held_against_a_run(sides):
 def test_rungs_are_compared_one_by_one(sides):
     comparison = judged(sides[0].add(ladder(), name="ep"), sides[1].add(ladder(slower_at=16), name="ep"))
     assert [pair.point for pair in comparison.points if pair.verdict == "regression"] == ["qwen/ep/t16"]
+
+
+def test_ranks_on_cpus_are_taken_to_be_noisier(sides):
+    old, new = sides
+    old.server = new.server = replace(new.server, gpus={})
+    comparison = judged(old.add(ladder(), name="ep"), new.add(ladder(slower_at=16), name="ep"))
+    assert comparison.verdict == "inconclusive"
+    assert "noise of 10% was assumed" in comparison.notes[0]
 
 
 def test_evals_are_paired_by_question_and_flips_are_listed(sides):

@@ -145,7 +145,8 @@ def _judge_curve(tests: list[Test], margins: Margins, count: int) -> None:
     if not any(scatter.freedom for scatter in scatters):
         history = [noise.sample(test.point.earlier, metric.column) for test in tests]
         scatters, source = [noise.among_runs(sample) for sample in history], "history"
-    curve = noise.curve_noise(scatters, len(boots) / len(set(boots)), margins.boot_noise, source)
+    default = noise.assumed(tests[0].point.new[0], margins.boot_noise)
+    curve = noise.curve_noise(scatters, len(boots) / len(set(boots)), default, source)
     for test, own in zip(tests, scatters, strict=True):
         margin = getattr(margins, metric.margin)
         if metric.column.startswith("ttft"):
@@ -181,9 +182,10 @@ def _verdict(pairs: list[Pair]) -> Verdict:
 def _notes(points: list[Comparable], margins: Margins) -> Iterator[str]:
     sources = Counter(source for p in points for source in {change.noise for change in p.pair.changes})
     if sources["default"]:
+        share = noise.told_assumed((point.new[0] for point in points), margins.boot_noise)
         yield (
             f"{counted(sources['default'], 'point')} had one boot a side, so a boot-to-boot noise of "
-            f"{margins.boot_noise * 100:g}% was assumed, not measured. Measure it with `repeats: 3` or "
+            f"{share} was assumed, not measured. Measure it with `repeats: 3` or "
             "`compare.history`."
         )
     if sources["history"]:

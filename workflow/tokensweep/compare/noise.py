@@ -17,6 +17,8 @@ _DEFAULT_WEIGHT = 2
 # The median distance between two draws from a standard normal.
 _MEDIAN_STEP = 0.9539
 _LEAST_HISTORY = 3
+# Ranks on CPUs wait for the scheduler. Six starts of two Gloo ranks scattered by 4 to 12%.
+_CPU_RANKS_NOISE = 0.1
 # These have no standard error of their own, and move with throughput.
 _LIKE_THROUGHPUT = ("_per_gpu", "_token", "_tokens", "_per_s")
 _INVERSES = {
@@ -52,6 +54,15 @@ def critical(tail: float, freedom: float) -> float:
     from scipy.special import stdtrit
 
     return -float(stdtrit(freedom, tail))
+
+
+def assumed(row: Row, default: float) -> float:
+    return max(default, _CPU_RANKS_NOISE) if row.kind == "collectives" and not row.gpus else default
+
+
+def told_assumed(rows: Iterable[Row], default: float) -> str:
+    shares = sorted({assumed(row, default) for row in rows} or {default})
+    return " or ".join(f"{share * 100:g}%" for share in shares)
 
 
 def sample(rows: Iterable[Row], column: str) -> Sample:
@@ -107,7 +118,7 @@ def estimate(rows: Sequence[Row], column: str, default: float) -> Estimate | Non
     if not found.logs:
         return None
     own = among_repeats(found)
-    noise = point_noise(curve_noise([own], 1, default, "repeats"), own, found.within)
+    noise = point_noise(curve_noise([own], 1, assumed(rows[0], default), "repeats"), own, found.within)
     reach = math.exp(
         min(critical(ALPHA / 2, noise.freedom) * math.sqrt(noise.variance / len(found.logs)), 50)
     )

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tokensweep.compare.metrics import SCORE, title
+from tokensweep.compare.metrics import PER_GPU, SCORE, WHOLE, title
 from tokensweep.results.comparison import Change, Comparison, Pair, Verdict
 from tokensweep.summarize.row import grouped
 from tokensweep.summarize.wording import Table, counted, figure, some
@@ -30,6 +30,9 @@ def _interval(change: Change) -> str:
 
 def regression_line(pair: Pair) -> str:
     worse = [change for change in pair.changes if change.verdict == "regression"]
+    # The two throughputs fall together, and would fill the line.
+    if worse[0].metric == WHOLE.column:
+        worse = [change for change in worse if change.metric != PER_GPU.column]
     return f"{pair.point}: " + some(
         [f"{title(c.metric)} {_amount(c, c.change)} ({_interval(c)})" for c in worse], 2
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 from jinja2 import Environment, StrictUndefined
 
+from tokensweep.compare.noise import told_assumed
 from tokensweep.compare.wording import sections
 from tokensweep.report.allocation import USES, time_spent, time_table
 from tokensweep.report.charts import curves, timelines
@@ -108,6 +109,7 @@ def page(contents: Contents, comparison: Comparison) -> str:
         bests=_bests(contents),
         remarks=remarks(contents.rows),
         thin=THIN * any(map(has_thin, results)),
+        assumed=told_assumed((row for row in contents.rows if row.valid), comparison.settings["boot_noise"]),
         tables=tables,
         jobs=len(jobs),
         most_jobs=_MOST_JOBS,
