@@ -129,6 +129,12 @@ class Sweep:
             file: file.read_bytes() for path in records for file in path.parent.rglob("*") if file.is_file()
         }
 
+    def kill_simulated_server(self):
+        for process in self.strays():
+            with contextlib.suppress(psutil.Error):
+                if "simulate" in process.cmdline():
+                    process.kill()
+
     def assert_no_strays(self):
         deadline = time.monotonic() + 60
         while (found := self.strays()) and time.monotonic() < deadline:

@@ -104,8 +104,7 @@ def test_snakemake_dies_and_cancel_finds_its_job_alone(slurm_sweep, cluster, num
 
 def test_the_server_dies(slurm_sweep, cluster):
     running = start_held(slurm_sweep)
-    (server,) = [process for process in slurm_sweep.strays() if "simulate" in process.cmdline()]
-    server.kill()
+    slurm_sweep.kill_simulated_server()
     assert running.wait(200) == 1
     assert statuses(slurm_sweep) == ["valid", "failed"]
     assert "server on n1 was killed" in slurm_sweep.read("small/w/c2/point.json")["message"]

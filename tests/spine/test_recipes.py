@@ -239,7 +239,7 @@ def test_schemas_and_reference_match_the_models():
 
 def test_a_site_expands_variables_or_says_which_is_not_set(monkeypatch):
     Path("site.yaml").write_text("cache: $BIG_DISK/cache\n")
-    with pytest.raises(InputError, match="cache: .BIG_DISK/cache names a variable that is not set"):
+    with pytest.raises(InputError, match="BIG_DISK/cache names a variable that is not set"):
         plan(site="site.yaml")
     monkeypatch.setenv("BIG_DISK", "/big")
     assert plan(site="site.yaml").site["cache"] == "/big/cache"

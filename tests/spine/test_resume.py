@@ -164,8 +164,7 @@ def test_a_second_live_sweep_is_refused_and_a_dead_server_costs_one_point(sweep)
     assert "already being run by" in refusal
     assert "Traceback" not in refusal
     assert "small/w/c2  running" in sweep.command("status")
-    (server,) = [process for process in sweep.strays() if "simulate" in process.cmdline()]
-    server.kill()
+    sweep.kill_simulated_server()
     (sweep.folder / "hold").unlink()
     assert running.wait(120) == 1
     assert not sweep.strays()

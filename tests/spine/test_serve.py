@@ -103,14 +103,12 @@ def test_a_server_with_another_model_is_refused(sweep, job):
 
 
 def test_a_job_refuses_another_method_version_and_a_point_past_its_deadline(sweep, job):
-    made = job(
-        workloads={"w": fixed([1, 2, 3])}, server=simulated("--fault", "hang", "--fault-concurrency", 2)
-    )
+    made = job(workloads={"w": fixed([1, 2])}, server=simulated("--fault", "hang", "--fault-concurrency", 2))
     order = made.order()
     order.points[0] = replace(order.points[0], method=0)
     order.points[1] = replace(order.points[1], deadline_s=1)
     write_json(made.order_file, order)
-    assert [standing.reason for standing in served(sweep, made)][:2] == ["method_changed", "deadline"]
+    assert [standing.reason for standing in served(sweep, made)] == ["method_changed", "deadline"]
 
 
 def test_the_files_that_a_model_links_to_are_mounted_too(job, sweep, tokenizer_folder):

@@ -24,7 +24,7 @@ def model_path(server: Server, store: Store) -> Path | None:
 
 
 def draft_paths(server: Server, store: Store) -> dict[str, Path]:
-    """The snapshot of each draft model that the flags name. A job cannot download, nor see unmounted folders."""
+    """Each draft model that the flags name. A job cannot download one, nor see an unmounted folder."""
     described = server.description
     revisions = {
         str(name): described.get(key.replace("_model", "_revision"))

@@ -47,7 +47,8 @@ class Site(Strict):
     python: Python | None = Field(None, description="Needed when the login node has another architecture.")
     cache: SitePath | None = Field(
         None,
-        description="The shared snapshot cache. Default: `~/.cache/tokensweep`. `$TOKENSWEEP_CACHE` overrides it.",
+        description="The shared snapshot cache. Default: `~/.cache/tokensweep`. "
+        "`$TOKENSWEEP_CACHE` overrides it.",
     )
     container: Literal["pyxis", "apptainer", "docker", "podman"] = Field(
         "docker", description="What runs a recipe's `image`."
