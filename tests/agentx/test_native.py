@@ -95,9 +95,10 @@ def test_an_overflow_ends_its_stream_and_makes_the_point_invalid(play, tmp_path)
     assert {row.tags["turn"] for row in rows(tmp_path / "0")} == {0, 1}
 
 
-def test_a_server_that_truncates_prompts_is_noticed(play):
-    session = trace("x", conversation([0, 0.01, 0.02], blocks=40, growth=40, took=0))
-    with Recorder(context=4096) as server:
+@pytest.mark.parametrize(("growth", "context"), [(40, 4096), (1, 256)])
+def test_a_server_that_truncates_prompts_is_noticed(play, growth, context):
+    session = trace("x", conversation([0, 0.01, 0.02], blocks=40, growth=growth, took=0))
+    with Recorder(context=context) as server:
         assert "prompts_truncated" in play(server, session, duration=2).reasons
 
 

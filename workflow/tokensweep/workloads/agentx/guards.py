@@ -15,6 +15,8 @@ _LEADERBOARD_TRACES = 393
 _HARMLESS_DELAY_S = 0.01
 # Shorter prompts are too much the chat template's to tell anything.
 _TELLING_PROMPT_TOKENS = 2048
+# No tokenizer is this much more compact than another.
+_LEAST_SHARE = 0.2
 _LEADERBOARD_SETTINGS = {
     "seed": "other_seed",
     "start_min": "other_start_ratios",
@@ -59,8 +61,8 @@ def _truncation(table: Table) -> Finding | None:
     telling = np.flatnonzero(asked >= _TELLING_PROMPT_TOKENS)
     shares = (table.good("input_tokens") / np.maximum(asked, 1))[telling[np.argsort(asked[telling])]]
     tenth = len(shares) // 10 + 1
-    if len(shares) and shares[-tenth:].mean() < 0.8 * shares[:tenth].mean():
-        problem = f"The server counted {shares[-tenth:].mean():.0%} of the tokens of the longest prompts"
+    if len(shares) and (longest := shares[-tenth:].mean()) < max(0.8 * shares[:tenth].mean(), _LEAST_SHARE):
+        problem = f"The server counted {longest:.0%} of the tokens of the longest prompts"
         return Finding("prompts_truncated", f"{problem}. Raise its context.")
     return None
 
