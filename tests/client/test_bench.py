@@ -167,7 +167,7 @@ def test_a_server_that_dies_ends_a_long_point_at_once(bench, tmp_path):
 def test_a_last_straggler_is_a_failure_and_does_not_stretch_the_window(bench):
     numbers = count()
     with scripted(lambda _: [] if next(numbers) == 39 else [whole_reply(8)]) as url:
-        point = bench(url, requests=40, concurrency=4, stall_timeout=2)
+        point = bench(url, requests=40, concurrency=2, stall_timeout=2)
         assert time.time() - point["window"]["end_s"] > 1.9
     assert point["errors"] == {"timeout": 1}
 
@@ -223,7 +223,7 @@ def test_an_open_loop_of_the_users_prompts_in_a_sweep(sweep):
     assert [row["status"] for row in sweep.rows()] == ["valid"] * 2
 
 
-@pytest.mark.parametrize(("hard", "status"), [(64, "failed"), (1024, "completed")])
+@pytest.mark.parametrize(("hard", "status"), [(64, "failed"), (160, "completed")])
 def test_a_low_file_limit_is_raised_or_refused(tmp_path, tokenizer_folder, server, hard, status):
     argv = command(server.url, tokenizer_folder, tmp_path, "--osl=8")
     subprocess.run(
@@ -233,7 +233,7 @@ def test_a_low_file_limit_is_raised_or_refused(tmp_path, tokenizer_folder, serve
     )
     point = json.loads((tmp_path / "point.json").read_text())
     if status == "failed":
-        assert (point["reasons"][0], server.seen()) == ("client_file_limit", [])
+        assert (point["reasons"], server.seen()) == (["client_file_limit"], [])
         assert "The server is not at fault" in point["message"]
     else:
         assert point["requests"]["completed"] == 100

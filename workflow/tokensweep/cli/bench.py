@@ -172,7 +172,8 @@ def _result(point: Point, server: Server, folder: Path, record: evidence.Record)
         derived = kind(point.kind).derive(point, server, folder)
         assert isinstance(derived, PointResult)
         # Of a capture that broke, only the counts mean anything.
-        counts = PointResult(requests=derived.requests, errors=derived.errors, reasons=derived.reasons)
+        reasons = derived.reasons if derived.requests.sent else []
+        counts = PointResult(requests=derived.requests, errors=derived.errors, reasons=reasons)
         result = derived if record.completed else counts
     if record.reason:
         result.reasons, result.message = list(dict.fromkeys([record.reason, *result.reasons])), record.message

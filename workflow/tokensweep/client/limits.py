@@ -7,7 +7,7 @@ import resource
 from tokensweep.errors import Fault
 
 CLIENT_ERRORS = frozenset({errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM})
-_SPARE_FILES = 96
+_SPARE_FILES = 32
 _REMEDY = (
     "The server is not at fault. Raise the client's limit on open files (`ulimit -Hn`), or lower the load."
 )
@@ -22,10 +22,12 @@ def raise_file_limit() -> int:
     return soft
 
 
-def allow_connections(count: int) -> None:
+def allow_connections(count: int) -> int:
+    """Returns how many more there is room for."""
     if (limit := raise_file_limit()) < count + _SPARE_FILES:
         problem = f"The client may open {limit} files, and needs {count + _SPARE_FILES} for {count} streams"
         raise Fault("client_file_limit", f"{problem}. {_REMEDY}")
+    return limit - count - _SPARE_FILES
 
 
 def client_fault(error: OSError, streams: int) -> Fault:

@@ -54,14 +54,16 @@ def run_load(
 
     Raises `Fault` where the server falls silent or fails request after request, or the client cannot go on.
     """
-    allow_connections(streams)
+    most_closing = min(allow_connections(streams), _MOST_CLOSING)
     gc.freeze()  # A full collection of the caller's objects would stall the loop for tens of milliseconds.
     try:
         # The kernel stamps packets only while some socket wants that, and takes a moment to begin.
         with DefaultSelector() as first, DefaultSelector() as rest, socket.socket() as keeper:
             stamps.enable(keeper)
             time.sleep(0.002)
-            return _Loop(endpoint, driver, table, first, rest, stall_timeout_s, timed_streams).run()
+            return _Loop(
+                endpoint, driver, table, first, rest, stall_timeout_s, timed_streams, most_closing
+            ).run()
     finally:
         gc.unfreeze()
 
@@ -76,6 +78,7 @@ class _Loop:
         rest: DefaultSelector,
         stall_timeout_s: float,
         timed_streams: int,
+        most_closing: int,
     ) -> None:
         self.endpoint, self.driver, self.table = endpoint, driver, table
         self.first, self.rest = first, rest
@@ -87,6 +90,7 @@ class _Loop:
         self.ended: deque[Stream] = deque()
         # Left open for a moment, so that the server ends its reply in peace and TIME_WAIT falls on its side.
         self.closing: deque[socket.socket] = deque()
+        self.most_closing = most_closing
         self.sample = random.Random(0)
         self.clock = stamps.ClockWatch()
         self.peak = self.replies = self.stamped = self.failures_in_a_row = 0
@@ -349,7 +353,7 @@ class _Loop:
         del self.active[stream]
         if row.status == "completed":
             self.closing.append(stream.connection.sock)
-            if len(self.closing) > _MOST_CLOSING:
+            if len(self.closing) > self.most_closing:
                 self.closing.popleft().close()
         else:
             stream.connection.sock.close()
@@ -389,5 +393,5 @@ class _Loop:
             stream.reply.fail("timeout", f"the server {problem}")
             self.watch(stream, None)
             self.finish(stream)
-        if 2 * len(stuck) >= self.peak or self.driver.next_s() < math.inf:
+        if 2 * len(stuck) > self.peak or self.driver.next_s() < math.inf:
             raise Fault("server_silent", f"The server {problem}, with {len(stuck)} requests waiting.")
