@@ -88,3 +88,10 @@ def test_hits_are_the_leading_blocks_seen_anywhere_earlier_in_the_trace(tmp_path
     (tree,) = trees_of(tmp_path, trace("x", [request(0, [1, 2, 3]), child, request(2, [1, 2, 3, 9, 4])]))
     hits = [[(turn.hit_blocks, turn.recorded_blocks) for turn in stream.turns] for stream in tree.streams]
     assert hits == [[(0, 3), (4, 5)], [(2, 4)]]
+
+
+def test_a_side_chain_has_the_system_prompt_only_if_it_starts_as_the_main_one_did(tmp_path):
+    main = [request(0, [1, 2, 3]), request(2, [1, 5, 6]), request(4, [1, 5, 6, 7])]
+    sides = [request(5, [1, 2, 8], model="small"), request(6, [1, 5, 9], model="tiny")]
+    (tree,) = trees_of(tmp_path, trace("x", main + sides, system_tokens=128))
+    assert [messages(stream, 0)[0].role for stream in tree.streams] == ["system", "system", "user"]

@@ -52,8 +52,8 @@ def _in_order(calls: list[Call]) -> list[Call]:
     return sorted(calls, key=lambda call: (call.t, call.position))
 
 
-def split(calls: list[Call]) -> tuple[list[Call], dict[str, list[Call]]]:
-    """The main conversation, and the others by the name of their kind."""
+def split(calls: list[Call]) -> tuple[list[Call], Ids, dict[str, list[Call]]]:
+    """The main conversation, its first prompt after any preamble, and the others by their kind's name."""
     calls = _in_order(calls)
     preamble = calls[:1] if _is_preamble(calls[0], calls[1:]) else []
     main, *others = _splice(_grow(calls[len(preamble) :]))
@@ -62,7 +62,8 @@ def split(calls: list[Call]) -> tuple[list[Call], dict[str, list[Call]]]:
         f"aux:{number:03d}" if _is_aside(chain, main) else groups.get(chain, f"fa:{number:03d}"): chain.calls
         for number, chain in enumerate(others)
     }
-    return _in_order(preamble + main.calls), named
+    opening = next((call for call in main.calls if len(call.ids)), main.calls[0])
+    return _in_order(preamble + main.calls), opening.ids, named
 
 
 def _is_preamble(first: Call, rest: list[Call]) -> bool:

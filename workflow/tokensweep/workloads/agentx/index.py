@@ -21,7 +21,7 @@ from tokensweep.workloads.agentx.traces import Ids, read_traces
 from tokensweep.workloads.agentx.tree import Tree, digest
 
 # Part of the cache's key.
-FORMAT = 1
+FORMAT = 2
 
 
 class Entry(Struct, array_like=True, gc=False):

@@ -75,14 +75,11 @@ def _agent(
     agent: Trace | Subagent, calls: list[Call], block_size: int
 ) -> Iterator[tuple[str, list[Call], int]]:
     """Each chain's kind, calls and system blocks. An extra one has those if it starts as the main one."""
-    main, others = split(calls)
+    main, opening, others = split(calls)
     system = -(-(agent.tool_tokens + agent.system_tokens) // block_size)
     yield "", main, system
-    # A preamble shares nothing with the others, so it is enough that one of the first two calls agrees.
-    starts = [call.ids for call in main if len(call.ids)][:2]
     for kind, chain in others.items():
-        same = any(common_prefix(ids, chain[0].ids) >= system for ids in starts)
-        yield kind, chain, system if same else 0
+        yield kind, chain, system if common_prefix(opening, chain[0].ids) >= system else 0
 
 
 def _conversations(located: Located) -> Iterator[_Conversation]:
