@@ -96,7 +96,8 @@ class Server(Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
     secrets: list[str] = []
     boot_timeout_s: float = 3600
-    stall_timeout_s: float = 900
+    # None leaves it to the boot, and to each workload.
+    stall_timeout_s: float | None = None
     # How the server is described when two are compared or exported: flags, environment, parallelism.
     description: dict[str, Any] = {}
 

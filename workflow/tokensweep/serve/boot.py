@@ -25,6 +25,7 @@ _PROBE_TIMEOUT_S = 5
 _COMPLETION_TIMEOUT_S = 120
 _ENDPOINT_PATIENCE_S = 10
 _RECOVERY_S = 3
+_STALL_S = 900
 
 
 def _listening(url: str) -> bool:
@@ -45,9 +46,8 @@ class Boot:
             headers=server.headers,
             metrics_urls=[fleet.bind(url) for url in server.metrics_urls],
         )
-        self._progress = Progress(
-            server.stall_timeout_s, lambda: fleet.nodes.ask_all(on_node.activity, fleet.mark)
-        )
+        self._stall_s = server.stall_timeout_s or _STALL_S
+        self._progress = Progress(self._stall_s, lambda: fleet.nodes.ask_all(on_node.activity, fleet.mark))
         self._began_s = self._said_s = time.monotonic()
         self._timeout_s = server.boot_timeout_s if server.processes else _ENDPOINT_PATIENCE_S
         self._owned = not server.processes
@@ -81,7 +81,7 @@ class Boot:
                     raise Fault("endpoint_unavailable", f"{self.target.url} does not answer. {self._detail}")
                 raise self._stuck("boot_timeout", event, what)
             if self._progress.stalled(self.fleet.logs()):
-                event = f"The boot stood still for {self.server.stall_timeout_s:g} s (`server.stall_timeout`)"
+                event = f"The boot stood still for {self._stall_s:g} s (`server.stall_timeout`)"
                 raise self._stuck("boot_stalled", event, what)
             if now - self._said_s > 60:
                 self._said_s = now

@@ -217,7 +217,10 @@ class ServerSpec(Strict):
     )
     secrets: list[Variable] = Field([], description="Variables that a container takes from the environment.")
     boot_timeout: Positive = Field(3600, description="Seconds that a boot may take.")
-    stall_timeout: Positive = Field(900, description="Seconds that a boot may go without progress.")
+    stall_timeout: Positive | None = Field(
+        None,
+        description="Seconds that a boot may go without progress (900), or a workload without any token.",
+    )
 
     @model_validator(mode="before")
     @classmethod

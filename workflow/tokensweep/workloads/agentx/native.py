@@ -26,6 +26,7 @@ from tokensweep.workloads.agentx.schedule import Phase, Schedule, Send
 from tokensweep.workloads.agentx.tree import Stream, digest
 
 _PROGRESS_S = 60
+_LONGEST_PREFILL_S = 900
 
 
 def is_hopeless(failed: int, ended: int) -> bool:
@@ -141,7 +142,8 @@ def run(
     schedule = Schedule(map(index.tree, itertools.cycle(played)), lanes, spec, time.time())
     driver = Replayer(schedule, renderer, spec, capture.target.model, replay, capture.progress)
     with TableWriter(capture.folder) as table:
-        run_load(endpoint, driver, table, stall_timeout_s=capture.server.stall_timeout_s, streams=lanes)
+        patience_s = capture.server.stall_timeout_s or _LONGEST_PREFILL_S
+        run_load(endpoint, driver, table, stall_timeout_s=patience_s, streams=lanes)
     if replay.start_s is None:
         problem = f"Warm-up replies were still missing after {spec.warmup_timeout:g} s"
         raise Fault("warmup_timeout", f"{problem}. Lower `concurrency`, or raise `warmup_timeout`.")

@@ -63,6 +63,9 @@ class _Sender:
         salt = f"{capture.assets['salt']}/{len(capture.earlier)}"
         self.requests = Requests(Path(capture.assets["prompts"]), self.spec, salt, capture.target.model)
         self.endpoint = Endpoint(capture.target)
+        # A GPU engine may compile kernels for a new shape; a CPU is slow to read a prompt.
+        fixed_s, tokens_per_s = (300, 50) if capture.server.total_gpus else (60, 10)
+        self.patience_s = capture.server.stall_timeout_s or fixed_s + (self.spec.isl or 4096) // tokens_per_s
 
     def workers(self, cpu_share: float = 0.0) -> int:
         return min(self.spec.workers or worker_count(self.streams, spare_cores(), cpu_share), self.streams)
@@ -79,7 +82,7 @@ class _Sender:
                     self.endpoint,
                     tally,
                     table,
-                    stall_timeout_s=self.capture.server.stall_timeout_s,
+                    stall_timeout_s=self.patience_s,
                     streams=math.ceil(self.streams / workers),
                     timed_streams=math.ceil(self.spec.timed_streams / workers),
                 )
