@@ -1,4 +1,4 @@
-"""tokensweep: resolve -> prepare -> serve -> measure, evaluate -> power -> summarize -> compare -> report."""
+# tokensweep: resolve -> prepare -> serve -> measure, evaluate -> power -> summarize -> compare -> report.
 
 from snakemake.utils import min_version
 

@@ -1,3 +1,4 @@
+# Turn one point's evidence into metrics and a validity verdict.
 rule measure:
     input:
         plan=ancient(sweep.agenda.resolved),
@@ -6,7 +7,6 @@ rule measure:
         RUN.folder / "{point}/point.json",
     log:
         RUN.state / "logs/{point}/measure.log",
-    """Turn one point's evidence into metrics and a validity verdict."""
     localrule: True
     params:
         run=RUN.folder,
@@ -15,11 +15,13 @@ rule measure:
         script("measure") + " {params.run:q} {wildcards.point:q} 2>{log:q}"
 
 
+# Score one eval's answers.
 use rule measure as evaluate with:
     output:
         RUN.folder / "{point}/eval.json",
 
 
+# Integrate the GPUs' power over one point's window.
 rule power:
     input:
         point=RUN.folder / "{point}/point.json",
@@ -27,7 +29,6 @@ rule power:
         RUN.folder / "{point}/power.json",
     log:
         RUN.state / "logs/{point}/power.log",
-    """Integrate the GPUs' power over one point's window."""
     localrule: True
     params:
         run=RUN.folder,
@@ -35,8 +36,8 @@ rule power:
         script("power") + " {params.run:q} {wildcards.point:q} 2>{log:q}"
 
 
+# Retrace an SLO search or a tuning over its evidence, and write what it found.
 rule search:
-    """Retrace an SLO search or a tuning over its evidence, and write what it found."""
     localrule: True
     input:
         plan=sweep.agenda.current,

@@ -1,3 +1,4 @@
+# Write a row for every planned point.
 rule summarize:
     input:
         plan=sweep.agenda.current,
@@ -6,7 +7,6 @@ rule summarize:
         RUN.summary_csv,
     log:
         RUN.state / "logs/summarize.log",
-    """Write a row for every planned point."""
     localrule: True
     params:
         run=RUN.folder,
@@ -14,6 +14,7 @@ rule summarize:
         script("summarize") + " {params.run:q} 2>{log:q}"
 
 
+# Judge the run against its baseline.
 rule compare:
     input:
         summary=RUN.summary_csv,
@@ -22,7 +23,6 @@ rule compare:
         RUN.comparison,
     log:
         RUN.state / "logs/compare.log",
-    """Judge the run against its baseline."""
     localrule: True
     params:
         run=RUN.folder,
@@ -32,6 +32,7 @@ rule compare:
         script("compare") + " {params.run:q} {params.margins:q} {params.baseline:q} 2>{log:q}"
 
 
+# Write the page, the pull-request comment and the receipt.
 rule report:
     input:
         summary=RUN.summary_csv,
@@ -42,7 +43,6 @@ rule report:
         receipt=RUN.receipt,
     log:
         RUN.state / "logs/report.log",
-    """Write the page, the pull-request comment and the receipt."""
     localrule: True
     params:
         run=RUN.folder,
@@ -50,6 +50,7 @@ rule report:
         script("report") + " {params.run:q} 2>{log:q}"
 
 
+# Set the exit code. It comes last, so that a bad result costs no output.
 rule gate:
     input:
         receipt=RUN.receipt,
@@ -57,7 +58,6 @@ rule gate:
         touch(RUN.state / "gate-passed"),
     log:
         RUN.state / "logs/gate.log",
-    """Set the exit code. It comes last, so that a bad result costs no output."""
     localrule: True
     params:
         run=RUN.folder,

@@ -1,9 +1,9 @@
+# Freeze the plan, and the exact order of each job that is still to run.
 rule resolve:
     output:
         sweep.agenda.outputs(),
     log:
         RUN.state / "logs/resolve.log",
-    """Freeze the plan, and the exact order of each job that is still to run."""
     localrule: True
     params:
         settings=lambda wildcards: sweep.settings.model_dump_json(

@@ -1,3 +1,4 @@
+# Fill the snapshot cache with all that one job needs.
 rule prepare:
     input:
         frozen=sweep.frozen,
@@ -8,7 +9,6 @@ rule prepare:
     wildcard_constraints:
         run=sweep.run_pattern,
         job=sweep.job_pattern,
-    """Fill the snapshot cache with all that one job needs."""
     localrule: sweep.prepare_is_local
     resources:
         **sweep.resources("prepare"),
@@ -16,8 +16,8 @@ rule prepare:
         script("prepare") + " {output.order:q} > >(tee {log:q} >&2) 2>&1"
 
 
+# Boot one server and capture its points. The evidence is no output, so Snakemake never deletes it.
 rule serve:
-    """Boot one server and capture its points. The evidence is no output, so Snakemake never deletes it."""
     input:
         order=f"{JOB}/order.json",
     output:
