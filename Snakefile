@@ -2,24 +2,29 @@
 
 from snakemake.utils import min_version
 
-from tokensweep.sweep.graph import JOB, Jobs, end_with_parent, script
+from tokensweep.sweep.graph import JOB, Jobs, script
+from tokensweep.sweep.lifecycle import Sweep
 
 min_version("9.27")
 
-if workflow.is_main_process:
-    from tokensweep.sweep.lifecycle import Sweep
+# Snakemake reads this file again on a compute node, where no recipe is opened.
+sweep = Sweep(config, workflow) if workflow.is_main_process else Jobs.on_node()
 
-    sweep = Sweep(config, workflow)
+
+include: "rules/serve.smk"
+
+
+if workflow.is_main_process:
     RUN = sweep.run
 
     # Every pending job is named, or a partial summary would pass for a finished sweep.
     rule all:
         default_target: True
-        localrule: True
         input:
             sweep.markers,
             sweep.absent(),
             RUN.state / "gate-passed",
+        localrule: True
 
     include: "rules/resolve.smk"
     include: "rules/derive.smk"
@@ -33,11 +38,3 @@ if workflow.is_main_process:
 
     onerror:
         sweep.fail()
-
-else:
-    # Snakemake reads this file again on the compute node, where no recipe is opened.
-    sweep = Jobs()
-    end_with_parent()
-
-
-include: "rules/serve.smk"

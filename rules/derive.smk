@@ -38,15 +38,15 @@ rule power:
 
 # Retrace an SLO search or a tuning over its evidence, and write what it found.
 rule search:
-    localrule: True
     input:
         plan=sweep.agenda.current,
         served=sweep.searched,
     output:
         RUN.folder / "{search}/search.json",
-    params:
-        run=RUN.folder,
     log:
         RUN.state / "logs/{search}/search.log",
+    localrule: True
+    params:
+        run=RUN.folder,
     shell:
         script("search") + " {params.run:q} {wildcards.search:q} 2>{log:q}"

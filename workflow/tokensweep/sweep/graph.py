@@ -24,17 +24,6 @@ from tokensweep.spec.settings import Settings
 JOB = f"{RESULTS}/{{run}}/@jobs/{{job}}"
 
 
-def end_with_parent() -> None:
-    """A job's own Snakemake can hang on SIGTERM. Once orphaned, it is lost to a Slurm without cgroups."""
-
-    def watch(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
-
-
 def script(name: str) -> str:
     """The start of a rule's command. `exec`, so that Snakemake's signals reach the script itself."""
     words = shlex.join([sys.executable, os.fspath(WORKFLOW / "scripts" / f"{name}.py")])
@@ -48,6 +37,18 @@ class Jobs:
     prepare_is_local = False
     serve_threads = 1
     frozen = f"{JOB}/frozen.json"
+
+    @classmethod
+    def on_node(cls) -> "Jobs":
+        """A job's own Snakemake can hang on SIGTERM. Once orphaned, it is lost to a Slurm without cgroups."""
+
+        def end_with(parent: int) -> None:
+            while os.getppid() == parent:
+                time.sleep(1)
+            os._exit(1)
+
+        threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
+        return cls()
 
     def resources(self, rule: str) -> dict[str, Any]:
         return resources.UNWRAPPED
