@@ -157,6 +157,7 @@ def test_twin_pools_and_repeats_share_no_allocation(tmp_path):
 def test_a_pools_settings_go_over_the_recipes_and_the_sites(tmp_path):
     write_site(tmp_path, env={"A": 1, "B": 1, "C": 1}, images={"ep": "real/image:3"}, **CLUSTER)
     (folder := tmp_path / "my récipes").mkdir()
+    (folder / "ep.sqsh").touch()
     pools = {"mine": {"env": {"C": 3}, "image": "ep"}, "h100": None, "mi355x": {"image": "./ep.sqsh"}}
     plan = plan_of(write_recipe(folder, env={"B": 2, "C": 2}, python="bin/python", pools=pools))
     specs = {point.name.partition("-")[0]: point.spec for point in plan.points}

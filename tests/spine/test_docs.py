@@ -9,6 +9,8 @@ import subprocess
 import pytest
 import yaml
 
+from tests.importer.test_import import SCHEMA_1
+from tests.power.logs import nvidia_lines
 from tests.sweeps import BIN, MODEL, ROOT, fixed, simulated
 from tokensweep.resolve.planner import make_plan
 
@@ -46,8 +48,8 @@ def test_recipe_excerpts_plan(name, tmp_path):
 
 
 # In an order in which a reader could follow them.
-LOCAL = ("README", "resuming", "comparing", "outputs", "recipes", "collectives", "tuning")
-ELSEWHERE = ("clusters", "workloads")
+LOCAL = ("README", "resuming", "comparing", "outputs", "recipes", "collectives", "tuning", "import", "power")
+ELSEWHERE = ("clusters", "workloads", "agentx")
 
 
 def test_every_page_with_commands_is_run_below():
@@ -81,6 +83,9 @@ def test_commands_on_one_machine(sweep):
     }
     (sweep.folder / "their-results").mkdir()
     (sweep.folder / "their-results/a.json").write_text(json.dumps(result))
+    (sweep.folder / "srt-slurm/recipes").mkdir(parents=True)
+    (sweep.folder / "srt-slurm/recipes/a.yaml").write_text(yaml.safe_dump(SCHEMA_1))
+    (sweep.folder / "gpu.csv").write_text("\n".join(nvidia_lines(range(400), zone=None)) + "\n")
     for argv in (argv for name in LOCAL for argv in commands(name)):
         if argv[0] == "make":
             subprocess.run([*argv, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
@@ -105,13 +110,18 @@ def test_commands_on_a_cluster(slurm_sweep, tokenizer_folder):
 def test_commands_against_a_running_server(sweep):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    bench, simulate = ([word.replace("8000", str(port)) for word in argv] for argv in commands("workloads"))
+    listed = commands("workloads") + commands("agentx")
+    bench, simulate, rehearse, replay = (
+        [word.replace("8000", str(port)) for word in argv] for argv in listed
+    )
+    follow(sweep, [*rehearse[:1], "-n", *rehearse[1:]])
     with subprocess.Popen(
         [BIN / simulate[0], *simulate[1:]], env=sweep.env, stdout=subprocess.PIPE
     ) as server:
         try:
             server.stdout.readline()
             follow(sweep, bench)
+            follow(sweep, replay)
         finally:
             server.kill()
     assert (sweep.folder / "point/point.json").exists()

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from tokensweep.cache.environments import build_environment, site_packages
 from tokensweep.cache.store import Store
-from tokensweep.source import PACKAGE, code_digest
+from tokensweep.files import sha256
+from tokensweep.source import PACKAGE, WORKFLOW, code_digest
+
+_RULE_FOLDERS = ("rules", "scripts")
 
 
 def job_python(store: Store) -> Path:
@@ -21,9 +24,13 @@ def job_python(store: Store) -> Path:
         (constraints := folder / "constraints.txt").write_text("\n".join(versions))
         build_environment(folder, store.interpreter, ["--constraints", str(constraints), *wanted])
         target = site_packages(folder, store.interpreter) / "tokensweep"
-        shutil.copytree(PACKAGE, target, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(PACKAGE, target, ignore=shutil.ignore_patterns("__pycache__", "bundle"))
+        for name in _RULE_FOLDERS:
+            shutil.copytree(WORKFLOW / name, target / "bundle" / name)
+        shutil.copy(WORKFLOW / "Snakefile", target / "bundle")
 
-    key = [code_digest(), versions, *store.interpreter]
+    rules = [sha256(file) for name in _RULE_FOLDERS for file in sorted((WORKFLOW / name).glob("*.*"))]
+    key = [code_digest(), sha256(WORKFLOW / "Snakefile"), rules, versions, *store.interpreter]
     return (
         store.entry("environments", f"tokensweep-{store.interpreter.architecture}", key, build) / "bin/python"
     )

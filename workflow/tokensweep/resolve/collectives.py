@@ -12,7 +12,7 @@ from tokensweep.files import fingerprint
 from tokensweep.resolve.identity import Identifier
 from tokensweep.resolve.recipes import Document
 from tokensweep.resolve.sites import load_site
-from tokensweep.run.plan import Model, Plan, Point, Process, Server, is_image_file
+from tokensweep.run.plan import Model, Plan, Point, Process, Server
 from tokensweep.spec.collectives import Case, CollectiveRecipe, Experiment, Filters, Ranks, by_name
 from tokensweep.spec.fields import locate
 from tokensweep.spec.measurement import Load
@@ -98,8 +98,6 @@ def _ranks(recipe: CollectiveRecipe, document: Document, pool: str | None, site:
     image, python = (own.image or recipe.image), (own.python or recipe.python)
     if image and site.images.get(image):
         image = site.images[image]
-    elif image and is_image_file(image):
-        image = str(locate(written["image"] or image))
     if python and not image and ("/" in python):
         python = str(locate(written["python"] or python))
     return {

@@ -41,18 +41,9 @@ class Nodes:
             self.ends_at_s = None if left_s is None else time.time() + left_s
 
     def _srun(self, names: Sequence[str], tasks: int = 1) -> list[str]:
-        return [
-            *(
-                "srun",
-                f"--jobid={self.slurm_job}",
-                "--overlap",
-                "--cpu-bind=none",
-                "--unbuffered",
-                "--export=ALL",
-            ),
-            *(f"--nodes={len(names)}", f"--ntasks={len(names) * tasks}", f"--ntasks-per-node={tasks}"),
-            f"--nodelist={','.join(names)}",
-        ]
+        manner = ["--overlap", "--cpu-bind=none", "--unbuffered", "--export=ALL"]
+        size = [f"--nodes={len(names)}", f"--ntasks={len(names) * tasks}", f"--ntasks-per-node={tasks}"]
+        return ["srun", f"--jobid={self.slurm_job}", *manner, *size, f"--nodelist={','.join(names)}"]
 
     def ask(self, node: int, question: Callable[..., T], *arguments: Any) -> T:
         """Calls a function of `serve.node` on that node."""
@@ -69,23 +60,23 @@ class Nodes:
     def free_port(self, node: int) -> int:
         return self.ask(node, on_node.free_ports, [1], [])[0]
 
+    def _address(self, name: str, on_interface: str | None) -> str:
+        if len(self.names) == 1:
+            return "127.0.0.1"
+        if not (interface := self.site["interface"]):
+            return socket.gethostbyname(queue.address_of(name))
+        if not on_interface:
+            raise Fault(
+                "no_interface", f"{name} has no IPv4 address on {interface}. Correct the site's `interface`."
+            )
+        return on_interface
+
     def survey(self) -> None:
-        interface = self.site["interface"]
-        self.nodes = []
-        for name, found in zip(
-            self.names, self.ask_all(on_node.survey, self.site["vendor"], interface), strict=True
-        ):
-            if len(self.names) == 1:
-                address = "127.0.0.1"
-            elif not (
-                address := found["address"] if interface else socket.gethostbyname(queue.address_of(name))
-            ):
-                raise Fault(
-                    "no_interface",
-                    f"{name} has no IPv4 address on {interface}. Correct the site's `interface`.",
-                )
-            gpus = msgspec.convert(found["gpus"], list[Gpu])
-            self.nodes.append(Node(name=name, address=address, gpus=gpus, driver=found["driver"]))
+        answers = self.ask_all(on_node.survey, self.site["vendor"], self.site["interface"])
+        self.nodes = [
+            msgspec.convert(found | {"name": name, "address": self._address(name, found["address"])}, Node)
+            for name, found in zip(self.names, answers, strict=True)
+        ]
 
     def _devices(self, node: int, gpus: Sequence[int] | None) -> list[Gpu]:
         known = self.nodes[node].gpus

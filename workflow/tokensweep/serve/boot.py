@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import groupby
 from urllib.parse import urlsplit
 
@@ -12,6 +13,7 @@ from tokensweep.client.probe import Facts, probe
 from tokensweep.engines.readiness import holds
 from tokensweep.errors import Fault
 from tokensweep.files import write_text
+from tokensweep.process.supervised import Supervised
 from tokensweep.run.capture import Target
 from tokensweep.run.plan import Probe
 from tokensweep.serve import node as on_node
@@ -33,6 +35,10 @@ def _listening(url: str) -> bool:
     with contextlib.suppress(OSError), socket.create_connection((address.hostname, address.port or 80), 2):
         return True
     return False
+
+
+def _succeeded(child: Supervised) -> bool:
+    return child.poll() == 0
 
 
 class Boot:
@@ -64,9 +70,9 @@ class Boot:
         for _, stage in groupby(in_order, key=lambda process: process.stage):
             for process, child in [(process, self.fleet.start(process)) for process in stage]:
                 if process.once:
-                    self._until(f"{process.name} to finish", lambda child=child: child.poll() == 0)  # type: ignore[misc]
+                    self._until(f"{process.name} to finish", partial(_succeeded, child))
                 for condition in process.probes:
-                    self._until(process.name, lambda condition=condition: self._holds(condition))  # type: ignore[misc]
+                    self._until(process.name, partial(self._holds, condition))
 
     def _until(self, what: str, ready: Callable[[], bool]) -> None:
         while True:
