@@ -75,11 +75,22 @@ def finish(sweep, attempt):
         refresh(agenda.run, agenda.run.plan())
 
 
+def touch_all(folder, *outputs, options=()):
+    """`--touch` leaves the same metadata as running the jobs would, and sleeps 0.1 s for each."""
+    for output in outputs:
+        (folder / output).parent.mkdir(exist_ok=True)
+        (folder / output).touch()
+    sleepless = "import time; time.sleep = lambda _: None; from snakemake.cli import main; main()"
+    argv = [sys.executable, "-c", sleepless, "--touch", "--forceall", "--cores", "2", "--scheduler", "greedy"]
+    argv += ["--max-jobs-per-timespan", "100000/1s", *options]
+    subprocess.run(argv, cwd=folder, check=True, capture_output=True)
+
+
 def rows_for(folder, recipes, attempt):
     runs = 3 if recipes <= 200 else 1
     with Sweep(folder / f"matrix-{recipes}") as sweep:
         write_matrix(sweep, recipes)
-        snakemake, settings = [BIN / "snakemake", "--quiet", "all"], ["--config", "recipes=mine", "site=h100"]
+        snakemake, settings = [BIN / "snakemake"], ["--config", "recipes=mine", "site=h100"]
 
         def row(label, *argv, beside=None):
             wall_s, cpu_s = timed(sweep.folder, *argv, runs=runs)
@@ -99,18 +110,11 @@ def rows_for(folder, recipes, attempt):
         row("`snakemake -n`", *snakemake, "-n", *settings, beside=[*snakemake, "-n"])
         finish(sweep, attempt)
         trivial_graph(20 * recipes + 6)
-        # `--touch` leaves the same metadata as running the jobs would.
-        subprocess.run([*snakemake, "--cores", "2"], cwd=trivial, check=True, capture_output=True)
+        touch_all(trivial, *[f"out/{i}" for i in range(20 * recipes + 5)])
         subprocess.run(
             [BIN / "tokensweep", "report", "main"], cwd=sweep.folder, check=False, capture_output=True
         )
-        (sweep.results / ".state/gate-passed").touch()
-        subprocess.run(
-            [*snakemake, "--touch", "--forceall", *settings],
-            cwd=sweep.folder,
-            check=True,
-            capture_output=True,
-        )
+        touch_all(sweep.folder, "results/main/.state/gate-passed", options=settings)
         row("`snakemake`, finished", *snakemake, *settings, beside=[*snakemake, "--cores", "2"])
         row("`tokensweep status`", BIN / "tokensweep", "status")
         for rule in ("measure", "power"):

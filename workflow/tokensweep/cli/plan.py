@@ -1,5 +1,6 @@
 """`tokensweep plan`."""
 
+import gc
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
@@ -99,6 +100,7 @@ def _lines(plan: Plan, boots: list[Booking]) -> Iterator[str]:
 
 
 def run(arguments: Namespace) -> int:
+    gc.set_threshold(1_000_000)  # Or it walks the growing plan again and again, and frees nothing.
     given = {name: value for name in Filters.model_fields if (value := getattr(arguments, name))}
     plan = make_plan(arguments.recipes, arguments.site, filters=validate(Filters, given, "tokensweep plan"))
     boots = _boots(plan)

@@ -11,21 +11,22 @@ from tokensweep.resolve.identity import Identifier
 from tokensweep.resolve.searches import plan_search, profile_point
 from tokensweep.resolve.sites import load_site
 from tokensweep.resolve.variant import Variant
-from tokensweep.run.plan import Plan
-from tokensweep.source import source
+from tokensweep.run.plan import Plan, Source
 from tokensweep.spec.collectives import Filters
 from tokensweep.spec.fields import plain
 from tokensweep.spec.recipe import BASE
 from tokensweep.spec.site import Site
 
 MAX_POINTS = 50_000
+# Finding the source means asking git, which only a sweep needs to do.
+_UNKNOWN = Source(version="", digest="")
 
 
 def make_plan(
     patterns: Iterable[str], site_name: str, pins: Pins | None = None, filters: Filters | None = None
 ) -> Plan:
     site, filters = load_site(site_name), filters or Filters()
-    plan = Plan(site_name=Path(site_name).stem, site=site.model_dump(mode="json"), source=source())
+    plan = Plan(site_name=Path(site_name).stem, site=site.model_dump(mode="json"), source=_UNKNOWN)
     identifier = Identifier(pins)
     for document in recipes.read_all(recipes.find(patterns)):
         if "kind" in document.keys:

@@ -17,6 +17,7 @@ from tokensweep.run.layout import RESULTS, Run
 from tokensweep.run.plan import Search
 from tokensweep.run.trail import trail_of
 from tokensweep.slurm.queue import record_intent
+from tokensweep.source import source
 from tokensweep.spec.settings import Settings
 
 
@@ -26,7 +27,7 @@ class Agenda:
     def __init__(self, settings: Settings) -> None:
         self.run = run = Run(RESULTS / settings.run)
         self.plan = plan = make_plan([settings.recipes], settings.site, Pins(run.pins), settings)
-        plan.purpose = settings.purpose
+        plan.purpose, plan.source = settings.purpose, source()
         if plan.todo:
             raise InputError("\n".join(plan.todo.values()) + "\nDo that, and remove the `todo` key.")
         for server in plan.servers.values():

@@ -1,7 +1,9 @@
 """What happens around the rules: before the first, and after the last or after a failure."""
 
 import contextlib
+import gc
 import os
+import re
 import shutil
 import signal
 import sys
@@ -10,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psutil
+from snakemake.logging import logger
 
 from tokensweep.cache.locks import holder, try_lock
 from tokensweep.compare.stage import check_baseline
@@ -25,6 +28,7 @@ from tokensweep.sweep.graph import Graph
 from tokensweep.sweep.settings import load_settings
 
 _CANCEL_PATIENCE_S = 120
+_SCHEDULING = re.compile(r"(Select jobs to execute|Execute \d+ jobs)\.\.\.")
 
 
 def _say(text: str) -> None:
@@ -43,6 +47,8 @@ def _one_message() -> Iterator[None]:
 
 class Sweep(Graph):
     def __init__(self, config: Mapping[str, Any], workflow: Any) -> None:
+        # The plan and Snakemake's graph are a million objects that stay, and are not worth walking often.
+        gc.set_threshold(100_000)
         self._workflow = workflow
         self._held = contextlib.ExitStack()
         with _one_message():
@@ -84,6 +90,8 @@ class Sweep(Graph):
             _say(f"{given_up} failed {most} times. To try again, add `--config max_attempts={most + 1}`.")
 
     def start(self) -> None:
+        # Two lines for every job, which even `--quiet` leaves in.
+        logger.addFilter(lambda record: not _SCHEDULING.fullmatch(str(record.msg)))
         with _one_message():
             self._check_executor()
             lock = self.run.state / "lock"
