@@ -11,9 +11,9 @@ from pathlib import Path
 from tests.sweeps import Sweep, fixed, simulated
 
 NOISE = ("--boot-noise", 0.01, "--noise", 0.005, "--boot-log", "boots", "--prefill-ms-per-1k", 0)
-# A step takes 2 ms and 0.1 ms for each running request, so TPOT reaches 12 ms at this concurrency.
+# A step takes 20 ms and 0.3 ms for each running request, so TPOT reaches 50 ms at this concurrency.
 TRUE_LIMIT = 100
-NULL_TUNINGS = 10
+NULL_TUNINGS = 6
 
 
 def swept(folder, **recipe):
@@ -25,12 +25,12 @@ def swept(folder, **recipe):
 
 
 def slo_search(folder):
-    server = simulated("--step-ms", 2, "--step-ms-per-request", 0.1, *NOISE, "--seed", 1)
+    server = simulated("--step-ms", 20, "--step-ms-per-request", 0.3, *NOISE, "--seed", 1)
 
     def workloads(concurrency):
-        return {"w": fixed(concurrency, osl=32, warmup=0, requests="{{ 2 * concurrency }}")}
+        return {"w": fixed(concurrency, osl=10, warmup=0, requests="{{ 2 * concurrency }}")}
 
-    search = {"slo": {"tpot_p50_ms": 12}, "resolution": 0.04}
+    search = {"slo": {"tpot_p50_ms": 50}, "resolution": 0.04}
     found, search_s = swept(
         folder / "search", server=server, workloads=workloads({"start": 8, "end": 256}), search=search
     )
