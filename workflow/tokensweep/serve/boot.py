@@ -28,12 +28,17 @@ _COMPLETION_TIMEOUT_S = 120
 _ENDPOINT_PATIENCE_S = 10
 _RECOVERY_S = 3
 _STALL_S = 900
+_MOST_STRANGERS = 5
 
 
 def _listening(url: str) -> bool:
     address = urlsplit(url)
-    with contextlib.suppress(OSError), socket.create_connection((address.hostname, address.port or 80), 2):
-        return True
+    with (
+        contextlib.suppress(OSError),
+        socket.create_connection((address.hostname, address.port or 80), 2) as link,
+    ):
+        # TCP lets a socket connect to itself, when it draws the port that it asks for.
+        return bool(link.getsockname() != link.getpeername())
     return False
 
 
@@ -57,6 +62,7 @@ class Boot:
         self._began_s = self._said_s = time.monotonic()
         self._timeout_s = server.boot_timeout_s if server.processes else _ENDPOINT_PATIENCE_S
         self._owned = not server.processes
+        self._strangers = 0
         self._detail = ""
 
     def run(self) -> Facts:
@@ -110,6 +116,10 @@ class Boot:
             port = int(self.fleet.values["port"])
             if not self.fleet.nodes.ask(self.server.ports[""], on_node.owns_port, self.fleet.mark, port):
                 self.fleet.check("boot_failed")
+                self._strangers += 1
+                # Not at the first sight: a process that is starting or ending may not be seen for what it is.
+                if self._strangers < _MOST_STRANGERS:
+                    return False
                 raise Fault(
                     "foreign_listener",
                     f"Port {port} is held by a process that this job did not start. It was neither measured "
