@@ -99,6 +99,8 @@ def main() -> None:
         thread.start()
 
     def stop_ranks(*_: object) -> None:
+        # They may have had the same signal, and a second one would cut their stack dumps short.
+        time.sleep(0.5)
         for process in ranks.values():
             process.terminate()
 
