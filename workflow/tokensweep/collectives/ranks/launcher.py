@@ -98,13 +98,13 @@ def main() -> None:
     for thread in threads:
         thread.start()
 
-    def stop_ranks(*_: object) -> None:
-        # They may have had the same signal, and a second one would cut their stack dumps short.
-        time.sleep(0.5)
+    def stop_ranks(after_s: float = 0) -> None:
+        time.sleep(after_s)
         for process in ranks.values():
             process.terminate()
 
-    signal.signal(signal.SIGTERM, stop_ranks)
+    # The ranks may have had the same signal, and a second one would cut their stack dumps short.
+    signal.signal(signal.SIGTERM, lambda *_: stop_ranks(after_s=0.5))
     running, failed = dict(ranks), False
     while running and not failed:
         ended = wait([process.sentinel for process in running.values()])
