@@ -7,7 +7,6 @@ from pathlib import Path
 
 from tokensweep.cache.locks import holder, try_lock
 from tokensweep.compare.stage import against, check_baseline, stamp
-from tokensweep.derive.outcomes import refresh
 from tokensweep.errors import InputError
 from tokensweep.files import read_json, write_json
 from tokensweep.report.contents import Contents, contents_of
@@ -17,8 +16,8 @@ from tokensweep.run.layout import Run
 from tokensweep.spec.verdict import Margins
 from tokensweep.summarize.table import write_rows
 from tokensweep.summarize.terminal import print_summary
+from tokensweep.sweep.rebuild import rederive
 from tokensweep.sweep.settings import load_settings
-from tokensweep.tuning.stage import conclude
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -63,9 +62,7 @@ def run(arguments: Namespace) -> int:
     if not out:
         with try_lock(lock := source.state / "lock") as locked:
             if locked:
-                refresh(source, plan := source.plan())
-                for search in plan.searches:
-                    conclude(source, plan, search)
+                rederive(source)
                 write_receipt(_write(source, source, arguments.baseline))
                 return 0
         out = Path(tempfile.mkdtemp(prefix="tokensweep-report-"))

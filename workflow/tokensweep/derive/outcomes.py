@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import TypeVar
 
 from tokensweep.derive.standing import NOT_ITS_FAULT, Ledger, Standing
 from tokensweep.errors import Fault, InputError
@@ -17,6 +18,8 @@ from tokensweep.run.layout import Run
 from tokensweep.run.plan import Plan, Point
 from tokensweep.source import code_digest
 from tokensweep.telemetry.policy import POWER_REQUIRED
+
+T = TypeVar("T", bound=Outcome | PowerResult)
 
 
 def _blank(point: Point) -> Outcome:
@@ -86,18 +89,21 @@ def _write_power(run: Run, plan: Plan, point: Point) -> None:
     write_json(run.power_file(point), power_of(run, plan, point, result))
 
 
+def current(path: Path, kind: type[T], stamp: str) -> T | None:
+    """The stored result, unless it is absent, damaged or stale."""
+    with contextlib.suppress(FileNotFoundError, InputError):
+        if (stored := read_json(path, kind)).stamp == stamp:
+            return stored
+    return None
+
+
 def refresh(run: Run, plan: Plan) -> None:
     """Derives whatever is absent or stale, so that an old file is never reported as new."""
     ledger = Ledger(run)
     for point in plan.points:
         standing = ledger.standing(point)
-        stamp, current = standing.stamp(point, code_digest()), set()
-        with contextlib.suppress(FileNotFoundError, InputError):
-            if read_json(run.result_file(point), Outcome).stamp == stamp:
-                current.add("result")
-            if read_json(run.power_file(point), PowerResult).stamp == stamp:
-                current.add("power")
-        if "result" not in current:
+        stamp = standing.stamp(point, code_digest())
+        if not (kept := current(run.result_file(point), Outcome, stamp)):
             write_json(run.result_file(point), outcome_of(plan, point, standing))
-        if "power" not in current and not point.is_eval:
+        if not point.is_eval and not (kept and current(run.power_file(point), PowerResult, stamp)):
             _write_power(run, plan, point)

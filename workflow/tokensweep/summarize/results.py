@@ -1,13 +1,9 @@
 """A run's results as they stand now. Nothing here writes, so it is safe on a live run and on a baseline."""
 
-import contextlib
-from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from tokensweep.derive.outcomes import outcome_of, power_of
+from tokensweep.derive.outcomes import current, outcome_of, power_of
 from tokensweep.derive.standing import Ledger
-from tokensweep.errors import InputError
-from tokensweep.files import read_json
 from tokensweep.results.evaluation import EvalResult
 from tokensweep.results.outcome import Outcome
 from tokensweep.results.point import PointResult
@@ -16,20 +12,11 @@ from tokensweep.run.layout import Run
 from tokensweep.run.plan import Plan, Point
 from tokensweep.source import code_digest
 
-T = TypeVar("T", PointResult, EvalResult, PowerResult)
-
 
 class Result(NamedTuple):
     point: Point
     outcome: Outcome
     power: PowerResult | None
-
-
-def _current(path: Path, kind: type[T], stamp: str) -> T | None:
-    with contextlib.suppress(FileNotFoundError, InputError):
-        if (stored := read_json(path, kind)).stamp == stamp:
-            return stored
-    return None
 
 
 def result_of(run: Run, plan: Plan, point: Point, ledger: Ledger, *, afresh: bool = False) -> Result:
@@ -38,11 +25,11 @@ def result_of(run: Run, plan: Plan, point: Point, ledger: Ledger, *, afresh: boo
     outcome: Outcome | None = None
     power = None
     if not afresh and point.is_eval:
-        outcome = _current(path, EvalResult, stamp)
+        outcome = current(path, EvalResult, stamp)
     elif not afresh:
         outcome, power = (
-            _current(path, PointResult, stamp),
-            _current(run.power_file(point), PowerResult, stamp),
+            current(path, PointResult, stamp),
+            current(run.power_file(point), PowerResult, stamp),
         )
     outcome = outcome or outcome_of(plan, point, standing)
     if isinstance(outcome, PointResult):

@@ -11,10 +11,14 @@ from tokensweep.summarize.stage import summarize
 from tokensweep.tuning.stage import conclude
 
 
-def rebuild(run: Run, baseline: Path | None, margins: Margins) -> None:
+def rederive(run: Run) -> None:
     refresh(run, plan := run.plan())
     for search in plan.searches:
         conclude(run, plan, search)
+
+
+def rebuild(run: Run, baseline: Path | None, margins: Margins) -> None:
+    rederive(run)
     summarize(run)
     compare(run, baseline, margins)
     report(run)

@@ -60,15 +60,13 @@ class Lab:
 
     def _read(self, point: Point) -> Reading:
         self.points[point.folder] = point
-        standing = Ledger(self.run).standing(point)
+        standing = (ledger := Ledger(self.run)).standing(point)
         if not _settled(standing) and self._capture(point, self.space.servers[point.server]):
-            standing = Ledger(self.run).standing(point)
+            standing = (ledger := Ledger(self.run)).standing(point)
         if not _settled(standing):
             raise Unfinished(f"{point.folder}: {standing.message}")
         # A trial has no figures in the summary, but the search needs them.
-        result = result_of(self.run, self._plan, point, Ledger(self.run))._replace(
-            point=replace(point, use="probe")
-        )
+        result = result_of(self.run, self._plan, point, ledger)._replace(point=replace(point, use="probe"))
         seen = result.outcome.provenance
         self.simulated |= bool(seen and seen.simulated)
         only_its_own = replace(self._plan, servers={point.server: self.space.servers[point.server]})
