@@ -31,11 +31,11 @@ class Up:
         wait_for(lambda: "Ctrl-C" in sweep.log.read_text() or self.process.poll() is not None, 300)
         self.said = sweep.log.read_text()
         assert self.process.poll() is None, self.said
+        self.url = re.search(r"Serving \S+ at (\S+)", self.said)[1]
 
     def ask(self, key=""):
         """From where the user is."""
-        url = re.search(r"Serving \S+ at (\S+)", self.said)[1]
-        argv = [*self.sweep.prefix, sys.executable, "-c", ASK, url, MODEL, key]
+        argv = [*self.sweep.prefix, sys.executable, "-c", ASK, self.url, MODEL, key]
         done = subprocess.run(argv, capture_output=True, text=True, check=False)
         return done.stderr if done.returncode else json.loads(done.stdout)["usage"]["completion_tokens"]
 
@@ -83,3 +83,13 @@ def test_the_real_model_on_a_host_with_a_key_of_its_own(ssh_sweep, hosts, store)
         assert up.ask(re.search(r"API key: (\S+)", up.said)[1]) == 3
         up.end(how)
         hosts.assert_nothing_left()
+
+
+@pytest.mark.slow
+def test_a_point_measured_through_the_ssh_tunnel_is_invalid(ssh_sweep, hosts):
+    up = Up(ssh_sweep, ssh_sweep.recipe(), "--site", "boxes")
+    flags = ["--tokenizer=none", "--isl=16", "--osl=4", "--concurrency=1", "--requests=9", "--out=bench"]
+    assert "is an SSH tunnel" in ssh_sweep.command("bench", f"--url={up.url}", *flags, expect=1)
+    assert json.loads((ssh_sweep.folder / "bench/point.json").read_text())["reasons"] == ["ssh_tunnel"]
+    up.end(signal.SIGINT)
+    hosts.assert_nothing_left()

@@ -129,6 +129,7 @@ def test_stopping_on_precision_halves_the_window_and_holds_the_truth():
 def findings(table):
     rules = [validity.no_tokens, validity.missing_counts, validity.impossible_counts, validity.unseen_tokens]
     rules += [validity.short_replies, validity.client_bottleneck, validity.clock_step, validity.buffered]
+    rules += [validity.ssh_tunnel]
     found = [rule(table) for rule in rules] + [validity.prompt_lengths(table, 8)]
     return {finding.reason for finding in found if finding}
 
@@ -152,6 +153,8 @@ def findings(table):
         ({"lag_s": 0.3}, {}, "client_bottleneck"),
         ({}, {"cpu_s": 9.9}, "client_bottleneck"),
         ({}, {"clock_step_s": 0.1}, "clock_stepped"),
+        ({"ttft": 0.7}, {"ssh_tunnel": True}, "ssh_tunnel"),
+        ({"ttft": 0.9}, {"ssh_tunnel": True}, None),
     ],
 )
 def test_validity(table, changes, health, reason):

@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> int:
         elif urlsplit(url).hostname != "127.0.0.1":
             lines.append("tokensweep gave it no API key, so the cluster's other users may reach it.")
         if site.ssh:
-            lines.append("That is an SSH tunnel, which can add 40 ms to a reply. To measure, run a sweep.")
+            lines.append("That is an SSH tunnel, which delays tokens. To measure, run a sweep.")
         print(*lines, "Press Ctrl-C to stop it.", sep="\n", flush=True)
 
     for number in (signal.SIGINT, signal.SIGTERM):

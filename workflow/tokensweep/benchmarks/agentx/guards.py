@@ -108,6 +108,7 @@ def findings(table: Table, rows: list[RequestRow], replay: Replay, spec: AgentX)
         validity.buffered(table),
         # That rule takes lag as a share of busy time, of which an idle lane has little.
         validity.client_bottleneck(table) if delays_s.sum() > _HARMLESS_DELAY_S * len(delays_s) else None,
+        validity.ssh_tunnel(table),
         validity.clock_step(table),
     ]
 

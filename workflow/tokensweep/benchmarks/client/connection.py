@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from tokensweep.benchmarks.client import stamps
 from tokensweep.benchmarks.client.driver import Request
+from tokensweep.benchmarks.client.forwarding import is_ssh_tunnel
 from tokensweep.benchmarks.client.http import escaped, headers_of
 from tokensweep.errors import Fault
 from tokensweep.store.capture import Target
@@ -64,6 +65,7 @@ class Endpoint:
             ) from None
         # An open loop takes a connection this long before a request is due, which keeps that out of its TTFT.
         self.lead_s = min(max(_LEAST_LEAD_S, 3 * (time.monotonic() - began_s)), _MOST_LEAD_S)
+        self.is_tunnel = self.is_local and is_ssh_tunnel(self.address[1])
 
     def note_dropped(self) -> None:
         """A kept connection was closed unanswered. If that is more than a rare race, it may hide failures."""

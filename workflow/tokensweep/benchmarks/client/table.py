@@ -89,6 +89,7 @@ class Health(Stored, kw_only=True):
     clock_step_s: float
     # Of the replies, those whose first token the kernel stamped.
     kernel_stamp_share: float | None
+    ssh_tunnel: bool = False
 
 
 class Scrape(msgspec.Struct):

@@ -78,6 +78,7 @@ def derive(point: Point, server: Server, evidence: Path) -> PointResult:
         validity.concurrency_reached(table, point.concurrency) if point.concurrency else None,
         validity.buffered(table),
         validity.client_bottleneck(table),
+        validity.ssh_tunnel(table),
         validity.clock_step(table),
     )
 

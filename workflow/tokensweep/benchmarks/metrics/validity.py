@@ -15,6 +15,8 @@ from tokensweep.store.results.point import Limit, PointResult
 # Less lost time than this is one hiccup of the operating system, whatever its share of a tiny point.
 _NOTICEABLE_S = 0.5
 _CLOCK_STEP_S = 0.005
+# Linux's delayed ACK. OpenSSH waits for it where there is no session: under `-N`, or on a jump host.
+_TUNNEL_HOLD_S = 0.04
 # A server that streams in batches may fit a shorter reply in one.
 _TELLING_REPLY_TOKENS = 33
 _MOST_FOREIGN_SHARE = 0.03
@@ -214,6 +216,19 @@ def client_bottleneck(table: Table) -> Finding | None:
     return Finding(
         "client_bottleneck",
         f"The client, not the server, was the limit: {problem}. Give it more cores, or a node of its own.",
+    )
+
+
+def ssh_tunnel(table: Table) -> Finding | None:
+    if not (any(part.ssh_tunnel for part in table.health) and table.completed.any()):
+        return None
+    waits_s = np.fmin(table.good("first_token_s"), table.good("end_s")) - table.good("start_s")
+    if 0.05 * np.median(waits_s) >= _TUNNEL_HOLD_S:
+        return None
+    return Finding(
+        "ssh_tunnel",
+        f"The URL is an SSH tunnel, which can hold tokens back for {_TUNNEL_HOLD_S * 1e3:.0f} ms. Measure on "
+        "the server's machine, or on one that reaches it directly.",
     )
 
 

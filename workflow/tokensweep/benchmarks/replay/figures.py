@@ -82,6 +82,7 @@ def derive(point: Point, server: Server, evidence: Path) -> PointResult:
         reached,
         validity.buffered(table),
         validity.client_bottleneck(table),
+        validity.ssh_tunnel(table),
         validity.clock_step(table),
     )
 
