@@ -159,6 +159,10 @@ class Hosts:
         enter = ["nsenter", f"--target={self._init(name).pid}", "--net", "--mount", "--pid", "--uts", "--ipc"]
         return [*enter, "env", "-i", "HOME=/root", "PATH=/usr/bin:/usr/sbin"]
 
+    def network_of(self, name):
+        """The words that run a command with that host's sockets, and with home's files."""
+        return ["nsenter", f"--target={self._init(name).pid}", "--net"]
+
     def path(self, name, path):
         """A path under the host's /root, as the test sees it."""
         return self.folder / name / str(path).lstrip("/")

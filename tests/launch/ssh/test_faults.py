@@ -4,19 +4,29 @@ import contextlib
 import json
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from tests.launch.ssh.hosts import FOLDER
 from tests.launch.ssh.images import write_image
-from tests.sweeps import fixed, simulated, wait_for
+from tests.sweeps import Sweep, fixed, simulated, wait_for
+from tokensweep.launch.ssh.host import Host
 
 pytestmark = pytest.mark.slow
 
 # Files on the hosts. The server waits to start while the first exists, and hangs on c2 while the second does.
 HOLD, HANG = f"{FOLDER}/hold", f"{FOLDER}/hang"
 UNTIL_SERVE = ("--until", "serve")
+SHARING = """
+import contextlib, sys
+from tokensweep.launch.host_lock import take
+with contextlib.ExitStack() as held:
+    print(take(held, "one", whole=False), take(held, "two", whole=False), flush=True)
+    sys.stdin.read()
+"""
 
 
 @pytest.fixture
@@ -79,7 +89,8 @@ def kill_at_once(processes):
                 os.kill(process.pid, number)
 
 
-def test_a_point_that_finishes_while_the_link_is_down_comes_home_later(hanging, hosts):
+@pytest.mark.parametrize("later_name", ["box1", "renamed"])
+def test_a_point_that_finishes_while_the_link_is_down_comes_home_later(hanging, hosts, later_name):
     sweep = hanging(timeout=12)
     hosts.path("box1", HOLD).touch()
     running = sweep.start(*UNTIL_SERVE)
@@ -94,6 +105,8 @@ def test_a_point_that_finishes_while_the_link_is_down_comes_home_later(hanging, 
         hosts.set_link("box1", up=True)
     assert jobs_of_points(sweep) == []
     assert "was cut off" in sweep.command("status")
+    (config := sweep.folder / "ssh-config").write_text(hosts.config.read_text().replace("box1", later_name))
+    sweep.site("boxes", **hosts.site([later_name], config=str(config)))
     assert_resumes(sweep, hosts)
 
 
@@ -153,6 +166,32 @@ def test_a_second_sweep_waits_for_the_host_until_the_first_is_cancelled(hanging,
         sweep.folder.glob(f"results/{run}/@jobs/*/journal.json") for run in ("main", "second")
     )
     assert json.loads(ours.read_text())["ended_s"] < json.loads(theirs.read_text())["spans"][0]["started_s"]
+    hosts.assert_nothing_left()
+
+
+def test_a_local_sweep_on_a_host_waits_for_the_ssh_sweep_that_has_it(hanging, hosts, tmp_path):
+    remote = hanging()
+    first = start_until_c2(remote)
+    with Sweep(tmp_path / "there") as local:
+        local.prefix = hosts.network_of("box1")
+        local.recipe(workloads={"w": fixed([1])}, power="off")
+        second = local.start(*UNTIL_SERVE)
+        wait_for(lambda: second.poll() is not None or "Waiting for this machine" in local.log.read_text())
+        assert (second.poll(), local.boots()) == (None, 0), local.log.read_text()
+        remote.command("cancel")
+        assert (first.wait(60) != 0, second.wait(120), local.boots()) == (True, 0, 1)
+    hosts.assert_nothing_left()
+
+
+def test_local_sweeps_share_a_host_and_keep_an_ssh_sweep_off_it(hosts):
+    with hosts.agents(["box1"]) as (agent,):
+        argv = [*hosts.network_of("box1"), sys.executable, "-c", SHARING]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as sharing:
+            assert sharing.stdout.readline() == "None None\n"
+            assert agent.try_lock("a test") in ("one", "two")
+            with Host("box1", agent.host.site) as again:
+                assert again.facts.holder in ("one", "two")
+        assert agent.try_lock("a test") is None
     hosts.assert_nothing_left()
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tokensweep.store.cache.locks import held
 from tokensweep.store.jobs import Job, JobSpec
 from tokensweep.store.layout import Run
 from tokensweep.store.plan import Build, Server
@@ -103,9 +104,9 @@ class Launcher(ABC):
         """The URL on this machine of what a job offers on that node."""
         return contextlib.nullcontext(url)
 
-    def lock_file(self, job: Job) -> Path:
-        """Held while the job runs. An earlier try may still be tearing down."""
-        return job.folder / ".lock"
+    def locked(self, job: Job) -> contextlib.AbstractContextManager[None]:
+        """While the job runs. An earlier try may still be tearing down."""
+        return held(job.folder / ".lock")
 
     @abstractmethod
     def allocate(self, job: Job) -> "Allocation":

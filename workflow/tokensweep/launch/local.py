@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import socket
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokensweep.launch.launcher import Launcher
+from tokensweep.store.cache.locks import held
 from tokensweep.store.jobs import Job, jobs_of
 from tokensweep.store.layout import Run
 
@@ -22,9 +23,15 @@ _GRACE_S = 15
 
 
 class LocalLauncher(Launcher):
-    def lock_file(self, job: Job) -> Path:
-        """Another run may be measuring."""
-        return job.run.folder.parent / ".machine.lock"
+    @contextlib.contextmanager
+    def locked(self, job: Job) -> Iterator[None]:
+        """Another run may be measuring: one of this folder, or one that has this machine as an SSH host."""
+        from tokensweep.launch import host_lock
+
+        who = host_lock.signed(f"process {os.getpid()}, run {job.run.folder.name}")
+        with held(job.run.folder.parent / ".machine.lock"), contextlib.ExitStack() as taken:
+            host_lock.wait_for("this machine", lambda: host_lock.take(taken, who, whole=False))
+            yield
 
     def allocate(self, job: Job) -> Allocation:
         from tokensweep.launch.allocation import Allocation

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -15,14 +14,12 @@ from typing import Any, Self, TypeVar, cast
 
 from tokensweep.errors import Fault
 from tokensweep.files import cache_root
-from tokensweep.launch import calls
+from tokensweep.launch import calls, host_lock
 from tokensweep.launch.ssh import resident
 from tokensweep.launch.ssh.environment import Environment, install
 from tokensweep.launch.ssh.host import Host
 
 T = TypeVar("T")
-
-_WAIT_AGAIN_S = 120
 
 
 def say(text: str) -> None:
@@ -99,18 +96,12 @@ class Agent:
 
     def try_lock(self, purpose: str) -> str | None:
         """Returns who has the host instead."""
-        who = f"{os.environ.get('USER', os.getuid())} on {socket.gethostname()}, {purpose}"
-        return self.ask(resident.lock, who)
+        return self.ask(resident.lock, host_lock.signed(purpose))
 
     @contextlib.contextmanager
     def locked(self, purpose: str) -> Iterator[None]:
         """A copy or a build would disturb a measurement as much as a second server would."""
-        said_s = -float("inf")
-        while holder := self.try_lock(purpose):
-            if time.monotonic() > said_s + _WAIT_AGAIN_S:
-                said_s = time.monotonic()
-                say(f"Waiting for {self.host.name}, held by {holder}")
-            time.sleep(0.5)
+        host_lock.wait_for(self.host.name, lambda: self.try_lock(purpose))
         try:
             yield
         finally:

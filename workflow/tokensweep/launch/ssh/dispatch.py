@@ -158,7 +158,7 @@ def _make_ready(agent: Agent, mirror: Mirror) -> None:
 def _follow(agents: list[Agent], mirror: Mirror, stopping: Stopping, tell: Say) -> int:
     """Returns the job's exit code."""
     head, offset, seen = agents[0], 0, ""
-    log, journal = f"{mirror.lease.folder}/log", f"{mirror.remote_job}/{mirror.job.journal_file.name}"
+    log, journal = mirror.remote_log, f"{mirror.remote_job}/{mirror.job.journal_file.name}"
     lost: Fault | None = None
     while True:
         code, lines, offset, state = head.ask(resident.news, log, offset, journal, seen)
@@ -195,11 +195,8 @@ def finish(agents: list[Agent], mirror: Mirror, *, lost: bool) -> None:
             raise Fault(
                 "gpus_occupied", f"Process {left[0]} on {host.name} has not ended. It is stuck in a driver."
             )
-        if (
-            host.name == mirror.lease.hosts[0]
-            and mirror.was_sent
-            and agent.ask(os.path.isdir, mirror.remote_run)
-        ):
+        # Only the host that started the job has its log, whatever that host is now called.
+        if agent.ask(os.path.exists, mirror.remote_log):
             mirror.collect(agent, last=True, lost=lost)
         agent.ask(disk.remove, host.facts.folder, [str(folder)])
 
@@ -220,5 +217,5 @@ def dispatch(job: Job, job_spec: JobSpec, stopping: Stopping, say: Say, tell: Sa
         script = f"{mirror.lease.places[str(PACKAGE)]}/bundle/scripts/serve.py"
         argv = [head.python, "-I", script, f"{mirror.remote_job}/{job.spec_file.name}"]
         env = forwarded(job_spec) | {VARIABLE: msgspec.json.encode(members).decode()}
-        head.ask(resident.start_job, argv, env, mirror.lease.folder, f"{mirror.lease.folder}/log")
+        head.ask(resident.start_job, argv, env, mirror.lease.folder, mirror.remote_log)
         return _follow(agents, mirror, stopping, tell)

@@ -16,14 +16,13 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from tokensweep.errors import Fault
 from tokensweep.launch.containers.runtimes import runtime_named
+from tokensweep.launch.host_lock import HOLDER
 from tokensweep.process import Supervised
 from tokensweep.spec.site import Site
 
 T = TypeVar("T")
 A = TypeVar("A")
 
-# The abstract socket whose name says who has the host's GPUs.
-HOLDER = "tokensweep-holder:"
 _CONNECT_S = 15
 _FACTS = "tokensweep-facts\n"
 # For `sh`, since our Python may not be there yet. $1 is the folder, and $2 the container runtime.
@@ -33,7 +32,7 @@ _PROBE = (
     f"echo {_FACTS.strip()}; pwd -P; uname -m; "
     'echo "$(cat /proc/sys/kernel/random/boot_id) $(readlink /proc/self/ns/net)"; '
     'echo "$(command -v "$2")"; echo "$(cat python.txt 2>/dev/null)"; '
-    f"echo \"$(sed -n 's/.*@{HOLDER}//p' /proc/net/unix)\"; "
+    f"echo \"$(sed -n '/.*@{HOLDER}/{{s///p;q;}}' /proc/net/unix)\"; "
     "df -Pk . | { read -r _; read -r disk _ _ free _; echo $disk; echo $free; }"
 )
 

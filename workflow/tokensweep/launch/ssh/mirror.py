@@ -67,6 +67,7 @@ class Mirror:
         self.job, self.lease, self._own = job, lease, lease_file(job).parent.absolute()
         self.remote_run = f"{lease.folder}/{RESULTS}/{job.run.folder.name}"
         self.remote_job = f"{self.remote_run}/{job.folder.relative_to(job.run.folder)}"
+        self.remote_log = f"{lease.folder}/log"
         self._back = {there: here for here, there in lease.places.items()}
         self._sent, self._received, self._filed = (self._own / name for name in ("sent", "received", "filed"))
 
@@ -156,10 +157,6 @@ class Mirror:
         escaped = re.sub(r"([*?\[\\])", r"\\\1", str(relative))
         write_text(self._filed, f"{self._filed.read_text(encoding='utf-8')}/{escaped}\n")
         shutil.rmtree(folder, ignore_errors=True)
-
-    @property
-    def was_sent(self) -> bool:
-        return self._filed.exists()
 
     def close(self) -> None:
         shutil.rmtree(self._own)

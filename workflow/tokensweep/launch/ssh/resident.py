@@ -10,7 +10,6 @@ import os
 import queue
 import select
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ from typing import NoReturn
 
 from tokensweep import guard, marks
 from tokensweep.errors import Fault, InputError
-from tokensweep.launch.ssh.host import HOLDER
+from tokensweep.launch import host_lock
 from tokensweep.process import CLEANUP_S, run_quietly
 
 # The names in the environment that came from the login, and not from home or from the job.
@@ -32,7 +31,7 @@ _TEARDOWN_S = 90
 _GRACE_S = 15
 _QUIET_S = 1
 
-_locks: list[socket.socket] = []
+_locks: list[contextlib.ExitStack] = []
 _jobs: list["subprocess.Popen[bytes]"] = []
 _folders: list[str] = []
 
@@ -42,18 +41,12 @@ def rsync() -> str:
 
 
 def lock(who: str) -> str | None:
-    """Returns who has it instead. An abstract socket is one for all users and folders, and ends with us."""
+    """Returns who has it instead."""
     if _locks:
         return None
-    try:
-        for name in ("tokensweep-host", f"{HOLDER}{who}"):
-            _locks.append(socket.socket(socket.AF_UNIX))
-            _locks[-1].bind(f"\0{name}".encode()[:107])
-    except OSError:
-        unlock()
-        listed = Path("/proc/net/unix").read_text(errors="replace")
-        return listed.partition(f"@{HOLDER}")[2].partition("\n")[0] or "another sweep"
-    return None
+    if not (holder := host_lock.take(held := contextlib.ExitStack(), who, whole=True)):
+        _locks.append(held)
+    return holder
 
 
 def unlock() -> None:

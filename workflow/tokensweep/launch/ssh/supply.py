@@ -1,6 +1,7 @@
 """The hosts' part of `prepare`: they must be fit, rid of earlier jobs, and have all of this one."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -48,21 +49,25 @@ def agents_on(hosts: Sequence[Host], brought: Environment | None) -> Iterator[li
         yield on_each(lambda host: stack.enter_context(Agent(host, brought)), hosts)
 
 
-def recover(job: Job, patience_s: float = _TEARDOWN_S, names: Sequence[str] | None = None) -> None:
-    """Of a job that was cut off. Hosts outside `names` are given up, since the site has dropped them."""
+def recover(job: Job, patience_s: float = _TEARDOWN_S, site: Site | None = None) -> None:
+    """Of a job that was cut off. With the `site` as it now is, its hosts may have other names, or be gone."""
     with try_lock(job.folder / ".lock", patience_s) as locked:
         if not locked:
             raise Fault("job_alive", f"Job {job.name} is still tearing down. Try again.")
-        if mirror := mirror_of(job):
-            if reached := [name for name in mirror.lease.hosts if names is None or name in names]:
-                with (
-                    connected(job.job_spec().site, reached) as hosts,
-                    # One that has lost its folder has nothing left to collect.
-                    agents_on([host for host in hosts if host.facts.python], None) as agents,
-                ):
-                    finish(agents, mirror, lost=True)
-            if mirror_of(job):
-                mirror.close()
+        if not (mirror := mirror_of(job)):
+            return
+        lease = mirror.lease
+        with (
+            connected(site) if site else connected(job.job_spec().site, lease.hosts) as hosts,
+            # One that has lost its folder has nothing left to collect.
+            agents_on([host for host in hosts if host.facts.python], None) as agents,
+        ):
+            holding = [agent for agent in agents if agent.ask(os.path.isdir, lease.folder)]
+            finish(holding, mirror, lost=True)
+        if mirror_of(job):
+            mirror.close()
+        if not holding:
+            say(f"No host has job {job.name} any more. Points that had not come home are measured again.")
 
 
 def _local_paths(job_spec: JobSpec, named: Iterable[str]) -> set[Path]:
@@ -81,7 +86,7 @@ def supplying(job: Job, job_spec: JobSpec, cache: Cache, named: Iterable[str]) -
     with connected(job_spec.site) as hosts, agents_on(hosts, brought) as agents:
         for earlier in filter(mirror_of, jobs_of(job.run)):
             say(f"Collecting what job {earlier.name} finished before it was cut off")
-            recover(earlier, names=[host.name for host in hosts])
+            recover(earlier, site=job_spec.site)
         _deliver(job, job_spec, cache, _local_paths(job_spec, named), brought, agents)
     job_spec.python = str(brought.python)
 

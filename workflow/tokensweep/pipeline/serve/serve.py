@@ -14,7 +14,6 @@ from tokensweep.pipeline.serve.lines import brief, stamped
 from tokensweep.pipeline.serve.session import Session
 from tokensweep.pipeline.serve.timings import record_timings
 from tokensweep.store import evidence
-from tokensweep.store.cache.locks import held
 from tokensweep.store.inherited import THREAD_LIMITS
 from tokensweep.store.jobs import Job, Journal
 from tokensweep.store.plan import PlannedSearch, Point
@@ -44,7 +43,7 @@ def serve(job: Job, owner: int, run_search: Callable[[Session, PlannedSearch], N
     def say(text: str) -> None:
         tell(f"{stamped(text)}\n", on_terminal=not launcher.limits.cluster)
 
-    with held(launcher.lock_file(job)), contextlib.ExitStack() as afterwards:
+    with launcher.locked(job), contextlib.ExitStack() as afterwards:
         afterwards.callback(record_timings, job, job_spec)
         stopping = Stopping(owner)
         afterwards.enter_context(_logging_faults(log_file))
