@@ -10,6 +10,8 @@ from tokensweep.servers.engines.flags import command_line
 def launch(builder, group, worker):
     port = builder.http_port(worker, 0, worker.nodes[0])
     argv = ["@python@", "-m", "tokensweep", "simulate", "--port", port, "--api-key-env", "TOY_KEY"]
+    if type(group.flags.get("max-batch")) is int:
+        argv.append("--prefix-cache")
     return [WorkerCommand(worker.nodes[0], worker.gpus, argv + command_line(group.flags), port=port)]
 
 
@@ -36,6 +38,9 @@ def test_an_engine_from_another_package_is_swept(sweep, tmp_path):
     ):
         path = sweep.recipe(server=server, workloads={"w": fixed([2])})
         assert refusal in sweep.command("plan", path, expect=2)
+    by_load = {"engine": "toy", "args": {"max-batch": "{{ concurrency }}"}}
+    planned = sweep.command("plan", sweep.recipe(server=by_load, workloads={"w": fixed([2, 3, 4])}))
+    assert planned.count("--prefix-cache") == 3, planned
     sweep.recipe(server={"engine": "toy", "args": {"max-model-len": 40}}, workloads={"w": fixed([2])})
     sweep.run()
     assert [(row["engine"], row["status"]) for row in sweep.rows()] == [("toy", "valid")]

@@ -15,6 +15,7 @@ from tokensweep.power.sampling.policy import refusal
 from tokensweep.servers.engines.blanks import Template
 from tokensweep.servers.engines.render import render_server
 from tokensweep.spec.document import merge
+from tokensweep.spec.engines import ENGINES
 from tokensweep.spec.expressions import has_expression
 from tokensweep.spec.fields import locate
 from tokensweep.spec.measurement import Load, Measurement
@@ -130,7 +131,8 @@ class Variant:
             return render_server(spec, self._model, self.site, names, for_eval=False)
 
         others = tuple(item for item in mentioned if item[0] != "concurrency")
-        if others == mentioned:
+        # A plug-in may test a flag in a way that a blank cannot notice.
+        if others == mentioned or spec.engine not in ENGINES.built_in:
             return None
         if others not in self._templates:
             self._templates[others] = Template(rendered)
