@@ -131,6 +131,12 @@ def test_rows_over_the_context_are_left_out_and_counted(replay, tmp_path, keys, 
     assert result.reasons == []
 
 
+@pytest.mark.parametrize("unlimited", [-1, "-1"])
+def test_a_limit_of_minus_one_is_no_limit(tmp_path, unlimited):
+    log = saved(tmp_path, *({"prompt": "a", "max_tokens": limit} for limit in (unlimited, 7)))
+    assert [(turn.limit, turn.fields) for turn in Turns([Path(log)], Reading())] == [(None, {}), (7, {})]
+
+
 def test_sessions_that_fall_behind_their_log_did_not_hold_its_speed(server, tmp_path, store):
     turns = ({"timestamp": n, "session_id": "a", "text": "Hi", "max_tokens": 2} for n in range(20))
     # Its second turn alone is later than the whole log.

@@ -280,6 +280,9 @@ class Turns:
 
     def _lengths(self, turn: Turn, row: dict[str, Any], keys: dict[str, str], shape: str) -> None:
         reading = self._reading
+        # llama.cpp and LM Studio take -1 for no limit.
+        if "limit" in keys and values.number(row[keys["limit"]]) == -1:
+            keys = {role: key for role, key in keys.items() if role != "limit"}
         turn.input_tokens, turn.output_tokens, turn.limit = (
             values.count(keys[role], row[keys[role]]) if role in keys else None
             for role in ("input_tokens", "output_tokens", "limit")
