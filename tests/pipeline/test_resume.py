@@ -150,6 +150,7 @@ def test_a_killed_sweep_keeps_its_points_and_resumes_with_one_more_boot(sweep, s
     send(running.pid, number)
     assert running.wait(120) != 0
     sweep.assert_no_strays()
+    assert ("stopped by Ctrl-C" in sweep.log.read_text()) == (number == signal.SIGINT)
     if number != signal.SIGKILL:
         assert statuses(sweep) == ["valid", "missing", "missing"]
         assert sweep.read("small/w/c2/point.json")["reasons"] == ["interrupted"]

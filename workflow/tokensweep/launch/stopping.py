@@ -28,7 +28,7 @@ class Stopping:
                 signal.signal(number, self._note)
 
     def _note(self, number: int, _: object) -> None:
-        self._signal = number
+        self._signal = self._signal or number  # After Ctrl-C, the sweep also sends SIGTERM.
         if self._interruptible:
             self.check()
 
@@ -51,6 +51,7 @@ class Stopping:
             return Stop("time_limit", "The job reached its time limit. Run the same command to continue.")
         if self._signal or os.getppid() != self._owner:
             how = signal.Signals(self._signal).name if self._signal else "the end of its Snakemake"
+            how = "Ctrl-C" if self._signal == signal.SIGINT else how
             return Stop("interrupted", f"The job was stopped by {how}. Run the same command to continue.")
         return None
 
