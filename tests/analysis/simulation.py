@@ -1,4 +1,4 @@
-"""Seeded sweeps with known noise, judged by the real comparison. `main` prints docs/statistics.md's table."""
+"""Seeded sweeps with known noise, judged by the real comparison. `main` prints the manual's table."""
 
 import random
 from collections import Counter
