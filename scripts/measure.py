@@ -1,13 +1,13 @@
-import gc
 from pathlib import Path
 
 from tokensweep.analysis.derive.outcomes import write_outcome
+from tokensweep.garbage import collect_rarely
 from tokensweep.pipeline.snakemake.entry import enter
 from tokensweep.store.layout import Run
 
 
 def main(run: str, point: str) -> None:
-    gc.set_threshold(100_000)  # Or it walks NumPy again and again while that loads.
+    collect_rarely()
     write_outcome(Run(Path(run)), point)
 
 

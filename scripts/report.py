@@ -1,13 +1,13 @@
-import gc
 from pathlib import Path
 
 from tokensweep.analysis.report.report import report
+from tokensweep.garbage import collect_rarely
 from tokensweep.pipeline.snakemake.entry import enter
 from tokensweep.store.layout import Run
 
 
 def main(run: str) -> None:
-    gc.set_threshold(1_000_000)  # Or it walks the growing results again and again, and frees nothing.
+    collect_rarely()
     report(Run(Path(run)))
 
 

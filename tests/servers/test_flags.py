@@ -216,4 +216,3 @@ def test_a_failed_boot_keeps_its_cause(tmp_path, log, reason, cause):
     found = diagnose(path)
     assert found.reason == reason
     assert cause in found.first_error
-    assert "none found" not in found.first_error

@@ -20,7 +20,7 @@ SCHEMA_VERSION = 1
 # A smaller file is read again about as quickly as its digest would be looked up.
 KEPT_FROM_BYTES = 1 << 20
 _LONG_READ_BYTES = 1 << 30
-_BLOCK_BYTES, _SMALL_BLOCK_BYTES = 4 << 20, 64 << 10
+_BLOCK_BYTES = 4 << 20
 # A network file system gives one reader a fraction of its bandwidth, however few the cores are.
 _READERS = 16
 
@@ -132,12 +132,8 @@ def fingerprint(value: Any) -> str:
 
 
 def sha256(path: Path) -> str:
-    # `hashlib.file_digest` clears a buffer for each file, which takes longer than most of ours do.
-    digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(_SMALL_BLOCK_BYTES):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def visible_files(folder: Path) -> list[Path]:

@@ -1,12 +1,12 @@
 """`tokensweep history`. It writes into no run."""
 
-import gc
 from argparse import ArgumentParser, Namespace
 from itertools import islice
 from pathlib import Path
 
 from tokensweep.analysis.summarize.terminal import aligned, wrapped
 from tokensweep.files import json_text, write_json, write_text
+from tokensweep.garbage import collect_rarely
 from tokensweep.pipeline.snakemake.settings import load_settings
 
 _MOST_STEPS = 5
@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
     from tokensweep.analysis.history.history import history_of, history_page
     from tokensweep.analysis.history.wording import headline, sections
 
-    gc.set_threshold(1_000_000)  # Or it walks the growing table again and again, and frees nothing.
+    collect_rarely()
     history, trends, steps = history_of(arguments.runs, load_settings({}).compare)
     if out := arguments.out:
         write_json(out / "history.json", history)

@@ -1,6 +1,5 @@
 """`tokensweep plan`."""
 
-import gc
 import shlex
 import sys
 from argparse import ArgumentParser, Namespace
@@ -11,6 +10,7 @@ from typing import Any
 from tokensweep.analysis.summarize.wording import one_line
 from tokensweep.errors import InputError
 from tokensweep.files import json_text
+from tokensweep.garbage import collect_rarely
 from tokensweep.launch.containers.tags import short_lived
 from tokensweep.pipeline.plan.planner import make_plan
 from tokensweep.pipeline.plan.schedule import PlannedJob, group, misfits
@@ -141,7 +141,7 @@ def _lines(plan: Plan, boots: list[PlannedJob], fits: dict[str, Fit], times: lis
 
 
 def run(arguments: Namespace) -> int:
-    gc.set_threshold(1_000_000)  # Or it walks the growing plan again and again, and frees nothing.
+    collect_rarely()
     given = {name: value for name in Filters.model_fields if (value := getattr(arguments, name))}
     plan = make_plan(
         arguments.recipes, arguments.site or "local", filters=validate(Filters, given, "tokensweep plan")

@@ -1,7 +1,6 @@
 """`tokensweep report`."""
 
 import contextlib
-import gc
 import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -12,6 +11,7 @@ from tokensweep.analysis.summarize.row import SummaryRow
 from tokensweep.analysis.summarize.terminal import print_summary
 from tokensweep.errors import Fault, InputError
 from tokensweep.files import read_json
+from tokensweep.garbage import collect_rarely
 from tokensweep.pipeline.plan.renames import left_out
 from tokensweep.pipeline.rebuild import rebuild
 from tokensweep.pipeline.snakemake.settings import load_settings
@@ -45,7 +45,7 @@ def _comparison(run: Run, rows: list[SummaryRow], baseline: Path | None) -> Comp
 
 
 def run(arguments: Namespace) -> int:
-    gc.set_threshold(1_000_000)  # Or it walks the growing results again and again, and frees nothing.
+    collect_rarely()
     source, out = Run.find(arguments.run), arguments.out
     if arguments.baseline:
         check_baseline(arguments.baseline, source)

@@ -163,11 +163,12 @@ class Diagnosis(NamedTuple):
     first_error: str | None
     reason: str | None = None
     remedy: str = ""
+    last_line: str | None = None
 
     def tell(self, event: str, log: Path) -> str:
-        first = f" First error: {self.first_error}" if self.first_error else " Its log shows no error."
-        first = first.removeprefix(" First error: none found.")
-        return f"{event}.{first}\n{self.remedy}{self.remedy and ' '}Log: {log}"
+        otherwise = f"Last line: {self.last_line}" if self.last_line else "Its log shows no error."
+        shown = f"First error: {self.first_error}" if self.first_error else otherwise
+        return f"{event}. {shown}\n{self.remedy}{self.remedy and ' '}Log: {log}"
 
 
 def _messages(lines: Iterable[str]) -> Iterator[str]:
@@ -220,4 +221,4 @@ def diagnose(log: Path, offset: int = 0) -> Diagnosis:
     for known in SIGNATURES:
         if known.reason in matched:
             return Diagnosis(exception or matched[known.reason], known.reason, known.remedy)
-    return Diagnosis(exception or error or (last and f"none found. Last line: {last}"))
+    return Diagnosis(exception or error, last_line=last)

@@ -79,9 +79,6 @@ def _boot(row: SummaryRow) -> str:
 def sample(rows: Iterable[SummaryRow], column: str) -> Sample:
     """Two captures on one boot are one sample."""
     measured = [row for row in rows if getattr(row, column)]
-    if len(measured) == 1:  # As for most points of a large run.
-        row = measured[0]
-        return Sample([math.log(getattr(row, column))], _within(row, column), [_boot(row)])
     boots = grouped(measured, _boot)
     return Sample(
         [fmean([math.log(getattr(row, column)) for row in boot]) for boot in boots.values()],

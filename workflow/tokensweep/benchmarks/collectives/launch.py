@@ -12,7 +12,7 @@ from tokensweep.benchmarks.collectives.ranks import MARK
 from tokensweep.benchmarks.collectives.record import RECORD, Ladder, Step
 from tokensweep.errors import Fault
 from tokensweep.files import write_json
-from tokensweep.launch.diagnosis import Diagnosis, diagnose
+from tokensweep.launch.diagnosis import diagnose
 from tokensweep.process import Supervised
 from tokensweep.spec.collectives import TIMEOUTS, Case
 from tokensweep.store.capture import Capture
@@ -149,5 +149,5 @@ class RankLauncher:
             )
             event = f"Rank {first.rank} {how}"
         # Its remedies are about servers.
-        told = Diagnosis(diagnose(node.log).first_error).tell(event, self._final(node.log))
+        told = diagnose(node.log)._replace(remedy="").tell(event, self._final(node.log))
         return Fault("rank_failed", told)
