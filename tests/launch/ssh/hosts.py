@@ -131,22 +131,27 @@ class Hosts:
         return {"ssh": keys, "container": "podman", "mounts": ["/usr", FOLDER]}
 
     @contextlib.contextmanager
-    def agents(self, names=NAMES):
-        """Moves this thread, and what it starts, into home's network meanwhile."""
-        setns = ctypes.CDLL(None).setns
+    def network(self, name=None):
+        """Moves this thread, and what it starts, into that host's network meanwhile, or else home's."""
+        setns, process = ctypes.CDLL(None).setns, self._init(name) if name else self._home
         with (
             Path("/proc/thread-self/ns/net").open() as own,
-            Path(f"/proc/{self._home.pid}/ns/net").open() as home,
+            Path(f"/proc/{process.pid}/ns/net").open() as other,
         ):
-            assert setns(home.fileno(), 0) == 0
+            assert setns(other.fileno(), 0) == 0
             try:
-                with (
-                    connected(Site(**self.site(names))) as hosts,
-                    agents_on(hosts, self.environment) as agents,
-                ):
-                    yield agents
+                yield
             finally:
                 assert setns(own.fileno(), 0) == 0
+
+    @contextlib.contextmanager
+    def agents(self, names=NAMES):
+        with (
+            self.network(),
+            connected(Site(**self.site(names))) as hosts,
+            agents_on(hosts, self.environment) as agents,
+        ):
+            yield agents
 
     def at_home(self, *argv):
         return _run(*self.prefix, *argv)

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests.benchmarks.client.servers import json_reply, scripted, whole_reply
 from tests.launch.ssh.hosts import FOLDER, NAMES
 from tests.launch.ssh.images import write_image
 from tests.sweeps import MODEL, REVISION, ROOT, command_of, fixed, simulated
@@ -161,3 +162,16 @@ def test_a_search_chooses_its_points_on_the_host(ssh_sweep, hosts):
     assert "4" in {row["concurrency"] for row in sweep.rows()}
     assert FOLDER not in next(sweep.results.rglob("@trails/*.json")).read_text()
     hosts.assert_nothing_left()
+
+
+def test_a_host_trusts_the_certificates_that_home_does(ssh_sweep, hosts, certificate):
+    def script(request):
+        unstreamed = json_reply({"choices": [{"text": "a"}]})
+        yield whole_reply(8) if request.body.get("stream") else unstreamed
+
+    ssh_sweep.site("boxes", **hosts.site(["box1"]))
+    ssh_sweep.env["SSL_CERT_FILE"] = str(certificate[0])
+    with hosts.network("box1"), scripted(script, tls=certificate[1]) as url:
+        ssh_sweep.recipe(server={"engine": "endpoint", "url": url}, workloads={"w": fixed([1])})
+        ssh_sweep.run()
+    assert [row["status"] for row in ssh_sweep.rows()] == ["valid"]

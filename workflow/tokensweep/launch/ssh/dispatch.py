@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,7 +16,7 @@ from tokensweep.launch.ssh import disk, fabric, relay, resident
 from tokensweep.launch.ssh.agent import Agent, user_of
 from tokensweep.launch.ssh.allocation import VARIABLE, Member
 from tokensweep.launch.ssh.host import Host, no_forwarding, on_each, refuse_twins
-from tokensweep.launch.ssh.mirror import Lease, Mirror, lease_file
+from tokensweep.launch.ssh.mirror import Lease, Mirror, lease_file, moved
 from tokensweep.launch.stopping import Stopping
 from tokensweep.source import PACKAGE
 from tokensweep.store.cache.environments import interpreter_of, site_packages
@@ -39,6 +40,13 @@ def forwarded(job_spec: JobSpec) -> dict[str, str]:
         if not server.processes or server.api_key_env != "OPENAI_API_KEY":
             names.add(server.api_key_env)
     return {name: os.environ[name] for name in sorted(names) if name in os.environ}
+
+
+def authorities(job_spec: JobSpec) -> dict[str, str]:
+    """The file of certificates that this machine trusts, by its variable. The hosts' Python knows of none."""
+    secure = any(server.url.lower().startswith("https:") for server in job_spec.servers.values())
+    file = secure and ssl.get_default_verify_paths().cafile
+    return {"SSL_CERT_FILE": os.path.realpath(file)} if file else {}
 
 
 @contextlib.contextmanager
@@ -217,5 +225,6 @@ def dispatch(job: Job, job_spec: JobSpec, stopping: Stopping, say: Say, tell: Sa
         script = f"{mirror.lease.places[str(PACKAGE)]}/bundle/scripts/serve.py"
         argv = [head.python, "-I", script, f"{mirror.remote_job}/{job.spec_file.name}"]
         env = forwarded(job_spec) | {VARIABLE: msgspec.json.encode(members).decode()}
+        env |= moved(authorities(job_spec), mirror.lease.places)
         head.ask(resident.start_job, argv, env, mirror.lease.folder, mirror.remote_log)
         return _follow(agents, mirror, stopping, tell)

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokensweep.errors import Fault
 from tokensweep.launch.ssh import disk
 from tokensweep.launch.ssh.agent import Agent, say, user_of
-from tokensweep.launch.ssh.dispatch import finish
+from tokensweep.launch.ssh.dispatch import authorities, finish
 from tokensweep.launch.ssh.environment import Environment, environment
 from tokensweep.launch.ssh.host import Host, connected, on_each
 from tokensweep.launch.ssh.mirror import mirror_of
@@ -74,6 +74,7 @@ def _local_paths(job_spec: JobSpec, named: Iterable[str]) -> set[Path]:
     """What lies in one of the site's `mounts` is the hosts' own."""
     paths = {*named, *(path for pins in job_spec.pins.values() for path in pins)}
     paths.update((job_spec.search and job_spec.search.inputs) or ())
+    paths.update(authorities(job_spec).values())
     mounted = [mount.split(":")[":" in mount] for mount in job_spec.site.mounts]
     found = {Path(path) for path in paths if path.startswith("/")}
     return {path for path in found if path.exists() and not any(map(path.is_relative_to, mounted))}
