@@ -178,7 +178,10 @@ def test_an_unknown_failure_gives_the_first_exception_not_a_warning(tmp_path):
     (log := tmp_path / "log").write_text(
         "WARNING ImportError: no x\n    raise KeyError(a)\nKeyError: 'a'\nOSError: later\n"
     )
-    assert diagnose(log) == ("KeyError: 'a'", None, "")
+    assert diagnose(log).reason is None
+    assert diagnose(log).tell("It ended", log) == f"It ended. First error: KeyError: 'a'\nLog: {log}"
+    log.write_text("Loading\nKilled\n")
+    assert diagnose(log).tell("It ended", log) == f"It ended. Last line: Killed\nLog: {log}"
 
 
 REFUSER = """
