@@ -4,6 +4,7 @@ Each user of the machine binds its own name and then looks for the others', so t
 """
 
 import contextlib
+import errno
 import os
 import random
 import re
@@ -23,17 +24,23 @@ def signed(purpose: str) -> str:
     return f"{os.environ.get('USER', os.getuid())} on {socket.gethostname()}, {purpose}"
 
 
+def _bind(held: contextlib.ExitStack, name: bytes) -> bool:
+    try:
+        held.enter_context(socket.socket(socket.AF_UNIX)).bind(b"\0" + name)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
+
+
 def take(held: contextlib.ExitStack, who: str, *, whole: bool) -> str | None:
     """Until `held` closes. Returns who has the machine instead. Unless one wants it `whole`, they share."""
     if sys.platform != "linux":
         return None
     own = f"{HOLDER}{who}".encode(errors="replace")[:_NAME_BYTES]
     with contextlib.ExitStack() as trial:
-        bound = False
-        with contextlib.suppress(OSError):
-            for name in [_WHOLE.encode()] * whole + [own]:
-                trial.enter_context(socket.socket(socket.AF_UNIX)).bind(b"\0" + name)
-            bound = True
+        bound = all(_bind(trial, name) for name in [_WHOLE.encode()] * whole + [own])
         listed = re.findall(rb" @(tokensweep-.*)", Path("/proc/net/unix").read_bytes())
         others = [name for name in listed if name.startswith(HOLDER.encode()) and not (bound and name == own)]
         if not bound or (others if whole else _WHOLE.encode() in listed):
