@@ -18,6 +18,7 @@ import psutil
 
 from tests.launch import podman
 from tests.sweeps import ROOT, wait_for
+from tokensweep import marks
 from tokensweep.launch.ssh.environment import environment
 from tokensweep.launch.ssh.host import connected
 from tokensweep.launch.ssh.supply import agents_on
@@ -84,6 +85,10 @@ def _run(*argv):
 def _key(path):
     _run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", path)
     return Path(f"{path}.pub").read_text()
+
+
+def _pid_namespace(process):
+    return Path(f"/proc/{process.pid}/ns/pid").readlink()
 
 
 class Hosts:
@@ -221,23 +226,22 @@ class Hosts:
         return int(line.split()[1]) + int(line.split()[9])
 
     def processes(self, name):
-        """All but its init and sshd."""
-        found = []
-        for process in self._init(name).children(recursive=True):
-            try:
-                if process.status() != psutil.STATUS_ZOMBIE and not process.name().startswith("sshd"):
-                    found.append(process)
-            except psutil.NoSuchProcess:
-                continue
-        return found
+        """All but its init and sshd. By namespace: psutil skips the tree under an sshd that is ending."""
+        init = self._init(name)
+        inside = marks.living(lambda process: _pid_namespace(process) == _pid_namespace(init))
+        found = set()
+        for process in inside:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process != init and not process.name().startswith("sshd"):
+                    found |= {process, *filter(marks.is_alive, process.children(recursive=True))}
+        return list(found)
 
     def containers(self, name):
         return self.run(name, "podman", "ps", "--all", "--quiet").split()
 
     def assert_nothing_left(self, *, but_folders=False):
         for name in NAMES:
-            wait_for(lambda name=name: not self.processes(name), 90)
-            assert self.containers(name) == []
+            wait_for(lambda name=name: not (self.processes(name) or self.containers(name)), 90)
             assert but_folders or not any(self.path(name, FOLDER).glob("jobs/*"))
 
     def __exit__(self, *_):
